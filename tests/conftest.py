@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so set before any import of one
+
+
+def unavailable(reason, required_by):
+    """Skip a test that lacks something, or fail it where the variable `required_by` is 1."""
+    if os.environ.get(required_by) == "1":
+        pytest.fail(f"{reason} ({required_by}=1)", pytrace=False)
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        unavailable("no CUDA device", "LIGHTNING_VOCAL_REQUIRE_GPU")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real recordings and of answers computed by other people's code."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", default)).resolve()
+    if not folder.is_dir():
+        unavailable(f"no test data in {folder}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Start every test seeded, in an empty folder, with an empty cache."""
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LIGHTNING_VOCAL_CACHE", str(tmp_path / ".cache"))
