@@ -1,5 +1,8 @@
 """Recordings, mel spectrograms and pitch."""
 
 from lightning_vocal.audio._clip import Clip
+from lightning_vocal.audio._io import load_audio
+from lightning_vocal.audio._mel import MelSpec
+from lightning_vocal.audio._pitch import track_pitch
 
-__all__ = ["Clip"]
+__all__ = ["Clip", "MelSpec", "load_audio", "track_pitch"]
