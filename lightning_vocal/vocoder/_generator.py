@@ -1,0 +1,101 @@
+"""What the bundled generators share: a mel specification, a running phase and synthesis in chunks."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_vocal.audio import MelSpec
+
+_PHASE_STEPS = 2**32
+
+
+class Generator(nn.Module):
+    """Turns a mel spectrogram and a pitch curve into a waveform. `load_vocoder` returns one.
+
+    Attributes:
+        mel_spec: Makes the generator's input from a waveform.
+        stochastic: Set it to False to zero the source's noise and random phases.
+    """
+
+    continuous_f0: ClassVar[bool] = False  # whether it is used with a pitch carried through unvoiced frames
+    context_frames: int  # how far to each side an input frame can change the output
+
+    def __init__(self, mel_spec: MelSpec | None, **arguments: Any) -> None:
+        super().__init__()
+        self.mel_spec = mel_spec or MelSpec()
+        self.arguments = arguments  # plain values that build the same network again
+        self.stochastic = True
+
+    def forward(self, mel: Tensor, f0: Tensor) -> Tensor:
+        """Map `(batch, bins, frames)` and `(batch, frames)` in Hz to `(batch, 1, frames * hop)`."""
+        self._check(mel, f0)
+        f0 = f0.float()
+        return self._render(mel, f0, self._phases(f0))
+
+    @torch.no_grad()
+    def vocode(self, mel: Tensor, f0: Tensor, chunk_frames: int = 512) -> Tensor:
+        """Do what calling the generator does, in the working memory of `chunk_frames` frames.
+
+        The inputs may stay on the CPU while the generator is on a GPU; the result is where `mel` is.
+        """
+        self._check(mel, f0)
+        if chunk_frames < 1:
+            raise ValueError(f"chunk_frames must be at least 1, not {chunk_frames}.")
+        device, hop, frames = next(self.parameters()).device, self.mel_spec.hop_length, mel.shape[-1]
+        f0 = f0.to(device, torch.float32)
+        phases = self._phases(f0)
+        audio = torch.empty(len(mel), 1, frames * hop, dtype=torch.float32, device=mel.device)
+        fade = torch.linspace(0, 1, hop, dtype=torch.float32, device=mel.device)
+        for start in range(0, frames, chunk_frames):
+            stop = min(start + chunk_frames + 1, frames)
+            seen = slice(max(start - self.context_frames, 0), stop + self.context_frames)
+            chunk = self._render(mel[..., seen].to(device), f0[..., seen], phases[..., seen])
+            chunk = chunk[..., (start - seen.start) * hop : (stop - seen.start) * hop].to(audio)
+            if start:  # neighbours share a frame and differ in it only by their noise, which must not click
+                chunk[..., :hop] = torch.lerp(
+                    audio[..., start * hop : (start + 1) * hop], chunk[..., :hop], fade
+                )
+            audio[..., start * hop : stop * hop] = chunk
+        return audio
+
+    def _phases(self, f0: Tensor) -> Tensor:
+        """The source's phases at the start of each frame, in cycles: `(batch, oscillators, frames)`."""
+        raise NotImplementedError
+
+    def _render(self, mel: Tensor, f0: Tensor, phases: Tensor) -> Tensor:
+        """The waveform for any run of frames, given the phases that the whole song has there."""
+        raise NotImplementedError
+
+    def _check(self, mel: Tensor, f0: Tensor) -> None:
+        bins = self.mel_spec.n_mels
+        if mel.ndim != 3 or f0.ndim != 2 or mel.shape != (len(f0), bins, f0.shape[1]) or not f0.numel():
+            raise ValueError(
+                f"{type(self).__name__} takes mel (batch, {bins}, frames) and f0 (batch, frames), "
+                f"not {tuple(mel.shape)} and {tuple(f0.shape)}."
+            )
+
+
+def accumulate_phase(cycles: Tensor) -> Tensor:
+    """The phase in [0, 1] at the start of each frame, from the cycles `(..., frames)` that each lasts.
+
+    Summed as integers: float32 drifts over a song, MPS has no float64, and CUDA's floating-point
+    `cumsum` is not deterministic.
+    """
+    steps = (cycles.frac() * _PHASE_STEPS).long()
+    return ((steps.cumsum(-1) - steps) % _PHASE_STEPS).float() / _PHASE_STEPS
+
+
+def fill_unvoiced(f0: Tensor) -> Tensor:
+    """Carry the pitch `(batch, frames)` through its zeros, along straight lines in log frequency.
+
+    DiffSinger and the community's vocoders work with such curves. A row with no pitch becomes A3.
+    """
+    frames = f0.shape[-1]
+    position = torch.arange(frames, device=f0.device).expand_as(f0)
+    before = position.where(f0 > 0, -1).cummax(-1).values
+    after = position.where(f0 > 0, frames).flip(-1).cummin(-1).values.flip(-1)
+    before, after = before.where(before >= 0, after), after.where(after < frames, before)
+    left, right = (f0.gather(-1, index.clamp(0, frames - 1)) for index in (before, after))
+    share = (position - before) / (after - before).clamp(min=1)
+    return (left * (right / left) ** share).where(left > 0, 220.0)
