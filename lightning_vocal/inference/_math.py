@@ -1,0 +1,45 @@
+"""Running in a model's own arithmetic, whatever the caller has switched on, and leaving no trace."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@contextmanager
+def own_math(device: torch.device, tf32: bool) -> Iterator[None]:
+    """No gradients, no autocast, TF32 as asked, and `device` current.
+
+    Inference mode is off, so that buffers made during one call can be written during the next, and
+    results are ordinary tensors.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(float32_precision(device, tf32))
+        yield
+
+
+@contextmanager
+def float32_precision(device: torch.device, tf32: bool) -> Iterator[None]:
+    """Set how PyTorch's libraries multiply float32 on `device`; the switches are global, so put them back."""
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    else:
+        switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    wanted = ("tf32",) if tf32 else ("ieee", "none")
+    changed = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in wanted]
+    try:
+        for switch, _ in changed:
+            switch.fp32_precision = wanted[0]
+        yield
+    finally:
+        for switch, before in changed:
+            switch.fp32_precision = before

@@ -1,0 +1,159 @@
+"""The recurrence of a bidirectional LSTM layer, persistent: one launch runs every step.
+
+The steps are serial, so what counts is the latency of one. A program therefore keeps the recurrent
+weights on its multiprocessor, and takes one direction of a few windows from start to end.
+"""
+
+from __future__ import annotations
+
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from lightning_vocal.kernels._launch import INTERPRETED, New, Op, jit, launch, tl
+from lightning_vocal.kernels._tiles import Tile, choose_tile
+
+
+def reference(gates: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Tensor:
+    """The hidden states of both directions, `(batch, steps, 2 * hidden)`, from zero states.
+
+    Args:
+        gates: The input's share of the gates, with both biases: `(batch, steps, 2, 4, hidden)` in float32,
+            by direction and then in the order input, forget, cell, output.
+        weight: `(2, 4, hidden, hidden)`: direction, gate, from, to. `hidden` is a power of two. In float16,
+            the hidden state is rounded to float16 for the product; the cell state stays in float32.
+    """
+    batch, steps, _, _, hidden = gates.shape
+    out = gates.new_empty(batch, steps, 2, hidden)
+    for direction, order in enumerate([range(steps), reversed(range(steps))]):
+        h = c = gates.new_zeros(batch, hidden)
+        for step in order:
+            recurrent = h.to(weight.dtype).to(gates.dtype) @ weight[direction].to(gates.dtype)
+            i, f, g, o = gates[:, step, direction].transpose(0, 1) + recurrent
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            out[:, step, direction] = h = o.sigmoid() * c.tanh()
+    return out.flatten(2).to(dtype)
+
+
+def kernel(gates: Tensor, weight: Tensor, *, dtype: torch.dtype, new: New, tf32: bool) -> Tensor:
+    batch, steps, _, _, hidden = gates.shape
+    out = new((batch, steps, 2 * hidden), dtype)
+    if weight.dtype == torch.float32:
+        tile = choose_tile("lstm", weight, tf32, Tile(1, 1, 2, 8, 1))
+        launch(_lstm_float32, (batch, 2), tile, gates, weight, out, steps, HIDDEN=hidden, RESIDENT=tile.depth)
+    else:
+        tile = choose_tile("lstm", weight, tf32, Tile(1, 8, 0, 8, 1))
+        launch(
+            _lstm_float16,
+            (ceil(batch / tile.columns), 2),
+            tile,
+            *(gates, weight, out, batch, steps),
+            HIDDEN=hidden,
+            WINDOWS=tile.columns,
+            STAGES=tile.stages,
+            APPROXIMATE=bool(tile.depth) and not INTERPRETED,
+        )
+    return out
+
+
+@jit()
+def _tanh(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    if APPROXIMATE:  # one instruction, as accurate as float16
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:  # a ratio of two exponentials would be inf / inf far from zero
+        return 2.0 / (1.0 + tl.exp(-2.0 * x)) - 1.0
+
+
+@jit()
+def _sigmoid(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    if APPROXIMATE:
+        return 0.5 * _tanh(0.5 * x, True) + 0.5
+    else:
+        return 1.0 / (1.0 + tl.exp(-x))
+
+
+@jit()
+def _cell(
+    i: tl.tensor, f: tl.tensor, g: tl.tensor, o: tl.tensor, c: tl.tensor, APPROXIMATE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    c = _sigmoid(f, APPROXIMATE) * c + _sigmoid(i, APPROXIMATE) * _tanh(g, APPROXIMATE)
+    return _sigmoid(o, APPROXIMATE) * _tanh(c, APPROXIMATE), c
+
+
+@jit("batch", "steps")
+def _lstm_float16(
+    gates: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    batch: int,
+    steps: int,
+    HIDDEN: tl.constexpr,
+    WINDOWS: tl.constexpr,
+    STAGES: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+) -> None:
+    """`W @ h` on tensor cores, a window a column: only that side of a product may be as narrow as 8."""
+    direction = tl.program_id(1)
+    unit = tl.arange(0, HIDDEN)[:, None]
+    window = tl.program_id(0) * WINDOWS + tl.arange(0, WINDOWS)[None, :]
+    weight += direction * 4 * HIDDEN * HIDDEN + tl.arange(0, HIDDEN)[None, :] * HIDDEN + unit
+    w_i = tl.load(weight)
+    w_f = tl.load(weight + HIDDEN * HIDDEN)
+    w_g = tl.load(weight + 2 * HIDDEN * HIDDEN)
+    w_o = tl.load(weight + 3 * HIDDEN * HIDDEN)
+    gates += (tl.minimum(window, batch - 1) * steps * 2 + direction) * 4 * HIDDEN + unit
+    out += (window * steps * 2 + direction) * HIDDEN + unit
+
+    h = tl.zeros((HIDDEN, WINDOWS), tl.float16)
+    c = tl.zeros((HIDDEN, WINDOWS), tl.float32)
+    for count in tl.range(steps, num_stages=STAGES):
+        step = count + direction * (steps - 1 - 2 * count)
+        here = gates + step * 8 * HIDDEN
+        i = tl.dot(w_i, h, tl.load(here))
+        f = tl.dot(w_f, h, tl.load(here + HIDDEN))
+        g = tl.dot(w_g, h, tl.load(here + 2 * HIDDEN))
+        o = tl.dot(w_o, h, tl.load(here + 3 * HIDDEN))
+        state, c = _cell(i, f, g, o, c, APPROXIMATE)
+        h = state.to(tl.float16)
+        tl.store(out + step * 2 * HIDDEN, h, window < batch)
+
+
+@jit("steps")
+def _lstm_float32(
+    gates: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    steps: int,
+    HIDDEN: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    """One window a program, without tensor cores."""
+    direction = tl.program_id(1)
+    unit = tl.arange(0, HIDDEN)
+    weight += direction * 4 * HIDDEN * HIDDEN + unit[:, None] * HIDDEN + unit[None, :]
+    w_i = tl.load(weight)
+    w_f = tl.load(weight + HIDDEN * HIDDEN)
+    w_g = tl.load(weight + 2 * HIDDEN * HIDDEN)
+    gates += (tl.program_id(0) * steps * 2 + direction) * 4 * HIDDEN + unit
+    out += (tl.program_id(0) * steps * 2 + direction) * HIDDEN + unit
+
+    h = tl.zeros((HIDDEN,), tl.float32)
+    c = tl.zeros((HIDDEN,), tl.float32)
+    for count in range(steps):
+        step = count + direction * (steps - 1 - 2 * count)
+        here = gates + step * 8 * HIDDEN
+        i, f = tl.load(here), tl.load(here + HIDDEN)
+        g, o = tl.load(here + 2 * HIDDEN), tl.load(here + 3 * HIDDEN)
+        i += tl.sum(w_i * h[:, None], 0)
+        f += tl.sum(w_f * h[:, None], 0)
+        if RESIDENT == 3:
+            g += tl.sum(w_g * h[:, None], 0)
+        else:
+            g += tl.sum(tl.load(weight + 2 * HIDDEN * HIDDEN) * h[:, None], 0)
+        o += tl.sum(tl.load(weight + 3 * HIDDEN * HIDDEN) * h[:, None], 0)
+        h, c = _cell(i, f, g, o, c, False)
+        tl.store(out + step * 2 * HIDDEN, h)
+
+
+lstm = Op(reference, kernel)
