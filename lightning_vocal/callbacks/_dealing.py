@@ -1,0 +1,119 @@
+"""Validation batches that are formed once, as on one device, and then dealt out like cards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from lightning_vocal.distributed._reduce import Ranks
+from lightning_vocal.distributed._torch_validation import loader_with
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Deal:
+    """A sampler of one replica's share of `batches`.
+
+    All replicas take the same number of steps, as FSDP2 and `sync_dist=True` need. One that is a batch short
+    runs a filler, which is not counted.
+    """
+
+    batches: list[list[Any]]  # the dataset's indices
+    ranks: Ranks
+    collated: bool  # false under `batch_size=None`, where one index stands for a whole batch
+
+    def __len__(self) -> int:
+        return -(-len(self.batches) // self.ranks.replicas)
+
+    def __iter__(self) -> Iterator[Any]:
+        for step in range(len(self)):
+            indices = self.batch(step) or self.batches[0][:1]
+            yield indices if self.collated else indices[0]
+
+    def batch(self, step: int) -> list[Any]:
+        """The indices that count at this replica's `step`: none for a filler."""
+        number = batch_number(step, self.ranks)
+        return self.batches[number] if number < len(self.batches) else []
+
+
+def batch_number(step: int, ranks: Ranks) -> int:
+    """Where the batch of this replica's `step` stands in the whole set."""
+    return step * ranks.replicas + ranks.replica
+
+
+def deal_of(loader: object) -> Deal | None:
+    samplers = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    return next((sampler for sampler in samplers if isinstance(sampler, Deal)), None)
+
+
+def dealt(loader: object, ranks: Ranks, split: bool) -> DataLoader | None:
+    """A copy of `loader` that gives this rank its share, or None if the set cannot be listed. A collective.
+
+    Args:
+        split: The Trainer would split the loader, so all ranks hold the same dataset.
+    """
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    if deal_of(loader) is not None:  # a CombinedLoader keeps what an earlier run made of its loaders
+        return loader
+    collated = loader.batch_sampler is not None
+    sampler: Any = loader.batch_sampler if collated else loader.sampler
+    if _length(sampler) is None:  # it may never end
+        return None
+    own = [list(indices) if collated else [indices] for indices in sampler]
+    lengths, hands = zip(*ranks.share((_length(loader.dataset), [b for b in own if b])), strict=True)
+
+    split = split or isinstance(getattr(sampler, "sampler", sampler), DistributedSampler)
+    # Ranks that have each been given their own dataset all read 0, 1, 2, ... and mean other items by them.
+    same_indices = len({frozenset(repr(index) for batch in hand for index in batch) for hand in hands}) == 1
+    if ranks.replicas > 1 and (len(set(lengths)) > 1 or (same_indices and not split)):
+        return None
+    deal = Deal(
+        _whole_set(hands, sampler.batch_size if type(sampler) is BatchSampler else None), ranks, collated
+    )
+    # The user's generator may be the training loader's too.
+    return loader_with(loader, generator=None, **{"batch_sampler" if collated else "sampler": deal})
+
+
+def _whole_set(hands: Sequence[list[list[Any]]], batch_size: int | None) -> list[list[Any]]:
+    """Undo a split that the user's sampler has made, without the repeats that it padded with."""
+    if len({repr(hand) for hand in hands}) == 1:
+        return hands[0]
+    if batch_size is not None:
+        indices = _interleave([[index for batch in hand for index in batch] for hand in hands])
+        indices = list({repr(index): index for index in indices}.values())
+        return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+    batches, seen = [], set()
+    for batch in _interleave(hands):
+        if fresh := {repr(index): index for index in batch if repr(index) not in seen}:
+            batches.append(list(fresh.values()))
+            seen.update(fresh)
+    return batches
+
+
+def _interleave(hands: Sequence[Sequence[T]]) -> list[T]:
+    return [card for cards in zip_longest(*hands) for card in cards if card is not None]
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def count_items(batch: Any) -> int | None:
+    """The length of the first tensor, array or list of names in `batch`, for when no sampler can tell."""
+    if hasattr(batch, "shape"):
+        return batch.shape[0] if len(batch.shape) else None
+    if isinstance(batch, list) and batch and isinstance(batch[0], str | Mapping):
+        if all(type(item) is type(batch[0]) for item in batch):
+            return len(batch)
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    elif not isinstance(batch, list | tuple):
+        batch = list(getattr(batch, "__dict__", {}).values())
+    return next((count for count in map(count_items, batch) if count is not None), None)

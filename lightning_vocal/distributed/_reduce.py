@@ -1,0 +1,96 @@
+"""Bringing the ranks' results together, through the process group alone."""
+
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the others. Every method is a collective: all ranks call it, in the same order.
+
+    A replica is a group of ranks that see the same data. It is one rank, unless tensors are parallel.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    replica: int = 0
+    replicas: int = 1
+    leaders: tuple[int, ...] = (0,)  # by replica, the rank that speaks for it
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Ranks":
+        if trainer.world_size == 1:
+            return cls()
+        replica = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+        replica_of = cls(trainer.global_rank, trainer.world_size)._from_all(replica)
+        leaders = tuple(replica_of.index(each) for each in sorted(set(replica_of)))
+        return cls(trainer.global_rank, trainer.world_size, replica, len(leaders), leaders)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank in self.leaders
+
+    def share(self, value: T) -> list[T]:
+        """Return each replica's `value`, on every rank."""
+        values = self._from_all(value)
+        return [values[rank] for rank in self.leaders]
+
+    def collect(self, values: list[T]) -> list[T]:
+        """Return all replicas' `values` on rank 0, and nothing elsewhere."""
+        if self.world_size == 1:
+            return values
+        parts: list[Any] | None = [None] * self.world_size if self.rank == 0 else None
+        dist.gather_object(values if self.is_leader else [], parts, dst=0)
+        return [value for part in parts or () for value in part]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on any rank, raise on all. The block itself must hold no collective."""
+        try:
+            yield
+        except Exception as error:
+            self._from_all("".join(traceback.format_exception_only(error)).strip())
+            raise
+        for rank, failure in enumerate(self._from_all("")):
+            if failure:
+                raise RuntimeError(f"Rank {rank} failed with {failure}")
+
+    def _from_all(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+@dataclass
+class WeightedMeans:
+    """Float64 means by name. Merging goes by name too, so each rank may know other names, or none."""
+
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # Σ mean × weight, Σ weight
+
+    def add(self, name: str, mean: float, weight: float = 1.0) -> None:
+        self._add(name, mean * weight if weight else 0.0, weight)  # a mean over nothing is usually NaN
+
+    @classmethod
+    def merged(cls, parts: Iterable["WeightedMeans"]) -> "WeightedMeans":
+        whole = cls()
+        for part in parts:
+            for name, (total, weight) in part.sums.items():
+                whole._add(name, total, weight)
+        return whole
+
+    def means(self) -> dict[str, float]:
+        """The names that have any weight, sorted, with their means."""
+        return {name: total / weight for name, (total, weight) in sorted(self.sums.items()) if weight}
+
+    def _add(self, name: str, total: float, weight: float) -> None:
+        before = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = before[0] + total, before[1] + weight
