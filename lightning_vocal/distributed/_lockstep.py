@@ -1,0 +1,53 @@
+"""Ending a training epoch on every rank when the rank with the fewest batches ends it."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_vocal.distributed._lightning_training import set_last_batch, uncount_batch
+
+_NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
+
+
+def agree_on_batch(trainer: Trainer) -> None:
+    """Call in `on_train_batch_start`: the batch is the last on all ranks if it is on any."""
+    if trainer.world_size == 1:
+        return
+    supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
+    if supply != _MORE_BATCHES:
+        set_last_batch(trainer)
+    if supply == _NO_BATCH:
+        uncount_batch(trainer)
+        if trainer.fit_loop.batch_idx < 0:
+            raise RuntimeError("The training loader is empty on another rank, so no rank can train.")
+        raise StopIteration  # what Lightning's epoch loop gets from a loader that has run out
+
+
+def agree_on_epoch_end(trainer: Trainer) -> None:
+    """Call in `on_train_epoch_end`: tell the others if this rank's loader ran out unannounced.
+
+    That happens when it is empty, or shorter than its own length or than `limit_train_batches`.
+    """
+    if trainer.world_size > 1 and not trainer.is_last_batch and not was_stopped(trainer):
+        _least(trainer, _NO_BATCH)
+
+
+def was_stopped(trainer: Trainer) -> bool:
+    """Whether `max_steps` or `should_stop` is what ended the epoch."""
+    return trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+
+
+def _least(trainer: Trainer, supply: int) -> int:
+    """Cut the epoch's length and its validation interval to the shortest rank's; return the least supply."""
+    loop = trainer.fit_loop
+    mine = [supply, loop.max_batches, trainer.val_check_batch or math.inf]
+    least = torch.tensor(mine, dtype=torch.float64, device=trainer.strategy.root_device)
+    dist.all_reduce(least, dist.ReduceOp.MIN)
+    supply, batches, interval = least.tolist()
+    if math.isfinite(batches):
+        loop.max_batches = int(batches)
+    if math.isfinite(interval):
+        trainer.val_check_batch = int(interval)
+    return int(supply)

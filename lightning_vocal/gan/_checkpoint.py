@@ -1,0 +1,72 @@
+"""What a GANModule adds to a checkpoint, and reading the generator out of one.
+
+`checkpoint["gan"]` holds `version`; `generator_prefix`, the start of the generator's keys in `state_dict`;
+`step`; and `ema`, the generator's averaged parameters by their own names, empty if there are none.
+Unless only weights were saved, it also holds `progress` (a Progress) and `ranks`, for each rank its
+`random` generators' and resumable `loaders`' states.
+"""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_vocal.gan._ema import uncompiled
+
+KEY = "gan"
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    """Where the last update left the run."""
+
+    epoch: int = 0
+    batch: int = 0  # batches complete in this epoch
+    batches: int = 0  # and in all
+    epoch_done: bool = False
+    validated_at: int = 0  # the batches fetched before the last validation
+    finite_at: dict[str, int] = field(default_factory=dict)  # by network, the last epoch with a finite turn
+    skipped_steps: dict[str, int] = field(default_factory=dict)
+
+
+def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Our entry of a checkpoint; empty if something else wrote the checkpoint."""
+    entry = checkpoint.get(KEY, {})
+    if entry and entry["version"] > VERSION:
+        raise ValueError(
+            f"This checkpoint is in GAN format {entry['version']}, and this lightning_vocal reads up to "
+            f"{VERSION}. Upgrade lightning_vocal."
+        )
+    return entry
+
+
+def generator_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str, Tensor]:
+    """The generator's own `state_dict` from a checkpoint: with `ema`, its average, if the run kept one."""
+    entry = read_entry(checkpoint)
+    prefix = entry.get("generator_prefix", "generator.")
+    weights = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
+    state = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    return state | entry.get("ema", {}) if ema else state
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """The global generators' states, in types that `weights_only=True` loads."""
+    kind, keys, *rest = np.random.get_state()
+    state = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+    state["cpu"] = torch.get_rng_state()
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

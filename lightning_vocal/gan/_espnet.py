@@ -1,0 +1,154 @@
+"""ESPnetGANModule: GANModule's loop around an unchanged ESPnet GAN model."""
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_vocal.distributed._shards import local
+from lightning_vocal.distributed._torch_training import copy_each, scale_each
+from lightning_vocal.gan._learner import Learner
+from lightning_vocal.gan._losses import Losses, detach
+from lightning_vocal.gan._module import GANModule
+from lightning_vocal.gan._run import Waiting
+
+_OPTIM_IDX = {"generator": 0, "discriminator": 1}
+_CACHE = "_cache"  # where ESPnet's models keep the generator's output from one turn for the next
+
+
+class ESPnetGANModule(GANModule):
+    """Trains an unchanged ESPnet GAN model.
+
+    `model(forward_generator=..., **batch)` must give `loss`, `stats`, `weight` and `optim_idx`.
+    A batch is a dict, or ESPnet's pair of utterance ids and a dict.
+
+    Args:
+        model: It, or one module inside it, has a `generator` and a `discriminator`.
+        clip_whole_model: Take the gradient norm as ESPnet does, over both networks, with what the
+            generator's loss leaks into the discriminator.
+        **options: GANModule's. The model weights its own losses, so `loss_weights` is not among them.
+    """
+
+    def __init__(self, model: nn.Module, *, clip_whole_model: bool = False, **options: Any) -> None:
+        if options.get("loss_weights"):
+            raise ValueError("An ESPnet model weights its own losses: set its lambda_* arguments instead.")
+        owners = [
+            module
+            for module in model.modules()
+            if all(isinstance(getattr(module, name, None), nn.Module) for name in _OPTIM_IDX)
+        ]
+        if not owners:
+            raise ValueError(f"No module in {type(model).__name__} has a `generator` and a `discriminator`.")
+        super().__init__(
+            owners[0].get_submodule("generator"), owners[0].get_submodule("discriminator"), **options
+        )
+        # Registered only inside `model`, so `state_dict` has each weight once, as `model.<ESPnet's key>`.
+        for name in _OPTIM_IDX:
+            network = getattr(self, name)
+            delattr(self, name)
+            vars(self)[name] = network
+        self.model = model
+        self._clip_whole_model = clip_whole_model
+        self._caches = [vars(module) for module in model.modules() if _CACHE in vars(module)]
+
+    def load_espnet_weights(self, path: str | os.PathLike[str]) -> None:
+        """Load the weights in ESPnet's `checkpoint.pth` or `<N>epoch.pth`, without running any code."""
+        try:
+            with torch.serialization.safe_globals(_reporter_types()):
+                state = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise ValueError(
+                f"{path} is not an ESPnet checkpoint that can be read without running code."
+            ) from error
+        self.model.load_state_dict(state["model"] if "optimizers" in state else state)
+        self._run.ema.load_state_dict({})
+
+    def batch_weight(self, batch: Any) -> float | Tensor:
+        """A first guess that only keeps the loss's scale; the model's own `weight` is what counts."""
+        return super().batch_weight({k: v for k, v in _inputs(batch).items() if isinstance(v, Tensor)})
+
+    def configure_optimizers(self) -> Any:
+        configured = super().configure_optimizers()
+        if self._clip_whole_model:
+            for learner in self._run.learners.values():
+                learner.clipped = list(self.model.parameters())
+        return configured
+
+    def _forward(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
+        # Each batch carries its own cache, so a skipped turn or an accumulation can never leave a stale one.
+        for cache, kept in zip(self._caches, item.fake or [None] * len(self._caches), strict=True):
+            cache[_CACHE] = kept
+        output = self.model(forward_generator=turn == "generator", **_inputs(item.batch))
+        made = [cache[_CACHE] for cache in self._caches]
+        for cache in self._caches:
+            cache[_CACHE] = None
+        item.fake = detach(made) if turn == "generator" else made if keep_graph else None
+        return _read_output(output, turn)
+
+    @contextmanager
+    def _frozen_opponent(self, turn: str) -> Iterator[None]:
+        if self._clip_whole_model:
+            yield
+        else:
+            with super()._frozen_opponent(turn):
+                yield
+
+    def _step(self, learner: Learner, weight: float) -> bool:
+        if not self._clip_whole_model:
+            return super()._step(learner, weight)
+        own = set(learner.parameters)
+        leaked = [p.grad for p in learner.clipped if p.grad is not None and p not in own]
+        if leaked and self.trainer.world_size > 1 and not isinstance(leaked[0], DTensor):
+            flat = torch.cat([gradient.flatten() for gradient in leaked]) / self.trainer.world_size
+            dist.all_reduce(flat)
+            parts = flat.split([gradient.numel() for gradient in leaked])
+            copy_each(leaked, [part.view_as(gradient) for part, gradient in zip(parts, leaked, strict=True)])
+        if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
+            scale_each([local(gradient) for gradient in leaked], 1 / scaler.get_scale())
+        stepped = super()._step(learner, weight)
+        self.model.zero_grad()
+        return stepped
+
+
+def _inputs(batch: Any) -> Mapping[str, Any]:
+    inputs = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else batch
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"An ESPnet batch is a dict, or (utterance ids, dict), not a {type(batch).__name__}.")
+    return inputs
+
+
+def _read_output(output: object, turn: str) -> Losses:
+    if not isinstance(output, Mapping) or not {"loss", "stats", "weight"} <= output.keys():
+        got = f"the keys {sorted(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
+        raise TypeError(f"The model must return a dict with loss, stats, weight and optim_idx, not {got}.")
+    index, expected = output.get("optim_idx"), _OPTIM_IDX[turn]
+    indices = set(index.reshape(-1).tolist()) if isinstance(index, Tensor) and index.dim() <= 1 else None
+    if not (indices == {expected} or (isinstance(index, int) and index == expected)):
+        raise ValueError(
+            f"In the {turn}'s turn, optim_idx must be {expected}, as an int or a tensor of at most one "
+            f"dimension, not {index!r}."
+        )
+    stats = {name: torch.as_tensor(value) for name, value in output["stats"].items() if value is not None}
+    for name, value in {**stats, "loss": output["loss"]}.items():
+        if value.numel() != 1:
+            raise ValueError(f"The model's {name!r} must be one number, but has shape {tuple(value.shape)}.")
+    loss = output["loss"].reshape(())
+    named = {name: value.detach().reshape(()).float() for name, value in stats.items()}
+    return Losses(loss.to(torch.promote_types(loss.dtype, torch.float32)), named, float(output["weight"]))
+
+
+def _reporter_types() -> list[Any]:
+    """The plain values, besides tensors, in the reporter's part of `checkpoint.pth`."""
+    import datetime
+
+    import numpy as np
+
+    scalar = np.float64().__reduce__()[0]
+    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]  # NumPy 1 and 2
+    return [datetime.timedelta, np.dtype, *scalars, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]
