@@ -29,8 +29,9 @@ def find_recordings(
     *,
     suffixes: Collection[str] = AUDIO_SUFFIXES,
     missing_ok: bool = False,
+    distinct: bool = True,
 ) -> list[Recording]:
-    """The recordings in folders, files, lists and wav.scp files, with distinct names and sorted by them.
+    """The recordings in folders, files, lists and wav.scp files, sorted by name.
 
     A name is relative to the folder given or, in a list, to the deepest folder that holds all its files.
 
@@ -38,6 +39,7 @@ def find_recordings(
         paths: One source or several. Each must hold a recording.
         suffixes: The lower-case extensions of recordings. A file with another is read as a list.
         missing_ok: Return the entries of a list that do not exist, for the caller to report.
+        distinct: If false, files that share a name keep it, for the caller to report.
     """
     found: dict[Path | Recording, Recording] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
@@ -52,14 +54,14 @@ def find_recordings(
         elif source.suffix.lower() in suffixes:
             recordings = [Recording(_name(source, source.parent), source)]
         else:
-            recordings = _read_scp(source) if is_scp else _read_list(source, suffixes)
+            recordings = _read_scp(source, distinct) if is_scp else _read_list(source, suffixes)
         if not recordings:
             raise ValueError(f"{given} holds no recordings ({', '.join(suffixes)}).")
         if not missing_ok and (missing := [str(path) for _, path in recordings if not path.exists()]):
             raise FileNotFoundError("\n  ".join([f"{given} names files that do not exist:", *missing]))
         for recording in recordings:  # a wav.scp may give one file several ids
             found.setdefault(recording if is_scp else recording.path, recording)
-    return sorted(_tell_apart(found.values()))
+    return sorted(_tell_apart(found.values()) if distinct else found.values())
 
 
 def _absolute(path: StrPath) -> Path:
@@ -130,13 +132,15 @@ def _read_list(source: Path, suffixes: Collection[str]) -> list[Recording]:
     return [Recording(_name(path, root if root in path.parents else path.parent), path) for path in paths]
 
 
-def _read_scp(source: Path) -> list[Recording]:
+def _read_scp(source: Path, distinct: bool) -> list[Recording]:
     """Lines of `id path`."""
+    recordings = []
     paths: dict[str, Path] = {}
     for where, line in _lines(source):
         if line.startswith("#"):
             continue
-        name, *rest = unicodedata.normalize("NFC", line.split()[0]), *line.split(maxsplit=1)[1:]
+        name, *rest = line.split(maxsplit=1)
+        name = unicodedata.normalize("NFC", name)
         if not rest:
             raise ValueError(f"{where}: expected `id path`, but found {line[:200]!r}.")
         if rest[0].endswith("|"):
@@ -144,13 +148,14 @@ def _read_scp(source: Path) -> list[Recording]:
                 f"{where}: {name} is a command, and commands are never run. List a file instead."
             )
         path = _locate(re.sub(r"""^(["'])(.*)\1$""", r"\2", rest[0]), source, where)
-        if paths.setdefault(name, path) != path:
+        if paths.setdefault(name, path) != path and distinct:
             raise ValueError(f"{where}: the id {name} already stands for {paths[name]}.")
-    return [Recording(name, path) for name, path in paths.items()]
+        recordings.append(Recording(name, path))
+    return recordings
 
 
 def _locate(text: str, source: Path, where: str) -> Path:
-    """The file that a list means. People write paths relative to the list, and Kaldi to the working folder."""
+    """The file that a list means. People write it relative to the list, Kaldi to the working folder."""
     portable = text.replace("\\", "/")
     spellings = [
         text,

@@ -1,5 +1,6 @@
 """Recordings as people keep them, served as batches for a vocoder."""
 
+import os
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from lightning_vocal.vocoder._loader import CropLoader
 from lightning_vocal.vocoder._pitch_cache import F0_RANGE, Entry, PitchCache
 from lightning_vocal.vocoder._split import Span, cut_into_clips, distinct_spans, hold_out
 
-Sources = str | Path | list[str] | list[Path]
+Sources = list[str | Path] | str | Path
 
 
 class SingingData(LightningDataModule):
@@ -42,10 +43,11 @@ class SingingData(LightningDataModule):
         pitch_shift_prob: The chance that a crop is played faster or slower.
         pitch_shift_semitones: The range of that change.
         f0_range: The lowest and highest pitch to look for, in Hz.
-        skip_bad_files: Warn of files that are missing, unreadable, empty or not finite, and go on without them.
+        skip_bad_files: Only warn of files that are missing, unreadable, empty or not finite.
         cache_dir: Where pitch is kept. By default $LIGHTNING_VOCAL_CACHE, else ~/.cache/lightning_vocal.
         num_workers: Loading processes for each device. The batches do not depend on it.
-        seed: Decides the crops, their order and their augmentation, but not the split.
+        seed: Decides the crops, their order and their augmentation, but not the split. By default it is
+            the one given to `seed_everything`, else 0.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class SingingData(LightningDataModule):
         skip_bad_files: bool = False,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         _require_within(1, float("inf"), batch_size=batch_size, crop_frames=crop_frames)
@@ -112,7 +114,8 @@ class SingingData(LightningDataModule):
     def train_dataloader(self) -> CropLoader:
         if not self._spans["train"]:
             raise ValueError(f"Nothing is left to train on: all of {self._sources['train']} is held out.")
-        crops = Crops(self._spans["train"], self.mel_spec, self._crop_frames, self._augmentation, self._seed)
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._seed is None else self._seed
+        crops = Crops(self._spans["train"], self.mel_spec, self._crop_frames, self._augmentation, seed)
         return CropLoader(
             crops, self.batch_size, self._batches_per_epoch, self.trainer, **self._loader_options
         )
