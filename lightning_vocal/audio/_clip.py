@@ -16,7 +16,8 @@ class Clip:
         reference: What should have been sung, `(samples,)`; its length may differ.
         name: Names the clip in loggers, tables and files.
         prompt: The voice that the model was asked to imitate, `(samples,)`.
-        notes: The score, `(notes, 3)`: start and end in seconds, and MIDI pitch. A list of rows will do.
+        notes: The score, `(notes, 3)`: start and end in seconds, and MIDI pitch, 0 for a rest. A list of
+            rows will do.
     """
 
     audio: Tensor
@@ -40,6 +41,8 @@ class Clip:
                 raise ValueError(
                     f"Clip.notes must be rows of (start s, end s, MIDI pitch), not {tuple(notes.shape)}."
                 )
+            if not notes.isfinite().all():
+                raise ValueError("Clip.notes must be finite. Leave a rest out, or give it the pitch 0.")
             object.__setattr__(self, "notes", notes.reshape(-1, 3))
 
 

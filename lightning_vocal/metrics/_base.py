@@ -1,5 +1,6 @@
 """The base class: per-clip scores, and their means as a torchmetrics metric."""
 
+import itertools
 import json
 import math
 from abc import abstractmethod
@@ -14,6 +15,7 @@ from lightning_vocal.audio import Clip
 
 _STATE_BYTES = 2**14
 _CLIPS = "clips"
+_SERIAL_NUMBERS = itertools.count()
 
 _Totals = dict[str, tuple[float, int]]  # by score: its sum, and the number of clips that have it
 
@@ -32,6 +34,9 @@ class ClipMetric(Metric):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.add_state("_totals", _pack({}), dist_reduce_fx=_merge)
+        # MetricCollection updates only one of any metrics whose states are equal after its first batch,
+        # as ours would all be if that batch had no reference.
+        self.add_state("_serial_number", torch.tensor(next(_SERIAL_NUMBERS)), dist_reduce_fx="max")
 
     @abstractmethod
     def score(self, clips: Sequence[Clip]) -> list[dict[str, float]]:

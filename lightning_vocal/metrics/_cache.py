@@ -9,6 +9,7 @@ from torch import Tensor
 
 _ENTRY_BYTES = 1024  # what an entry costs beside its tensor's data
 
+Sound = tuple[Tensor, int]  # a waveform and its rate
 _Key = tuple[bytes, int]
 
 
@@ -28,27 +29,25 @@ class ReferenceCache:
 
     def get(self, function: Callable[[Tensor, int], Tensor], waveform: Tensor, sample_rate: int) -> Tensor:
         """Return `function(waveform, sample_rate)`, calling it only for a waveform not met before."""
-        key = self.key(waveform, sample_rate)
-        value = self.find(key)
-        if value is None:
-            value = function(waveform, sample_rate)
-            self.store(key, value)
-        return value.to(waveform.device)
+        return self.get_many(lambda new: [function(*sound) for sound in new], [(waveform, sample_rate)])[0]
 
-    @staticmethod
-    def key(waveform: Tensor, sample_rate: int) -> _Key:
-        return hashlib.sha256(waveform.cpu().contiguous().numpy().data).digest(), sample_rate
+    def get_many(self, function: Callable[[list[Sound]], list[Tensor]], sounds: list[Sound]) -> list[Tensor]:
+        """Return `function(sounds)`, each on its waveform's device, from one call on those not met before."""
+        keys = [
+            (hashlib.sha256(audio.cpu().contiguous().numpy().data).digest(), rate) for audio, rate in sounds
+        ]
+        values = {key: self._entries[key] for key in keys if key in self._entries}
+        new = {key: sound for key, sound in zip(keys, sounds, strict=True) if key not in values}
+        values |= zip(new, function(list(new.values())), strict=True)
+        for key, value in values.items():
+            self._keep(key, value)
+        return [values[key].to(audio.device) for key, (audio, _) in zip(keys, sounds, strict=True)]
 
-    def find(self, key: _Key) -> Tensor | None:
+    def _keep(self, key: _Key, value: Tensor) -> None:
         if key in self._entries:
             self._entries.move_to_end(key)
-        return self._entries.get(key)
-
-    def store(self, key: _Key, value: Tensor) -> None:
-        if key in self._entries or value.nbytes + _ENTRY_BYTES > self.max_bytes:
-            return
-        # A copy, because a view would keep alive all that it was cut from.
-        self._entries[key] = value.to(torch.device("cpu"), copy=True)
-        self.bytes += value.nbytes + _ENTRY_BYTES
-        while self.bytes > self.max_bytes:
-            self.bytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_BYTES
+        elif value.nbytes + _ENTRY_BYTES <= self.max_bytes:
+            self._entries[key] = value.to(torch.device("cpu"), copy=True)  # a view keeps its source alive
+            self.bytes += value.nbytes + _ENTRY_BYTES
+            while self.bytes > self.max_bytes:
+                self.bytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_BYTES

@@ -57,7 +57,7 @@ class MelDistance(ClipMetric):
 
 
 class MultiResolutionSTFT(ClipMetric):
-    """`mstft`: spectral convergence plus log-magnitude distance, averaged over auraloss's three resolutions."""
+    """`mstft`: spectral convergence plus log-magnitude distance, at auraloss's three resolutions."""
 
     @in_float32
     def score(self, clips: Sequence[Clip]) -> Scores:

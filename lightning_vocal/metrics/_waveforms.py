@@ -42,11 +42,17 @@ def _prepared(clip: Clip) -> Clip:
     return replace(clip, **waveforms)
 
 
+def lengths_differ(clip: Clip) -> bool:
+    """Whether trimming the longer of clip and reference would cut more than a model's framing explains."""
+    limit = MAX_TRIM_SECONDS * clip.sample_rate
+    return clip.reference is not None and abs(len(clip.audio) - len(clip.reference)) > limit
+
+
 def common_length(clip: Clip, scores: str) -> int:
     """How many samples can be compared frame by frame: 0 without a reference, or with a warning."""
     if clip.reference is None:
         return 0
-    if abs(len(clip.audio) - len(clip.reference)) > MAX_TRIM_SECONDS * clip.sample_rate:
+    if lengths_differ(clip):
         # The text names no clip, so that Python shows it once and not for every clip of a set.
         warnings.warn(
             f"A clip whose length is more than {MAX_TRIM_SECONDS} s from its reference's cannot be compared "
