@@ -12,7 +12,7 @@ from lightning_vocal._files import atomic_path
 _UNSAFE = re.compile(
     r"""
       [\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]                # refused by some file system
-    | %(?=[0-9A-F]{2}|~)                                   # would read as one of our escapes
+    | %(?=[0-9A-Fa-f]{2}|~)                                # would read as one of our escapes
     | ^/ | /$ | /(?=/)                                     # would leave an empty part
     | (?<![^/])\. | [.\ ](?=/)                             # "..", hidden, or trimmed by Windows
     | (?<![^/])(?=(?i:con|prn|aux|nul|com\d|lpt\d)([./]|$)).  # a device on Windows
@@ -25,7 +25,7 @@ _MAX_PART_BYTES = 240  # file systems allow 255, with the suffix
 def safe_path(folder: str | os.PathLike[str], name: str, suffix: str) -> Path:
     """The path for `name` inside `folder`. Each "/" makes a subfolder; distinct names stay distinct.
 
-    What a file system would refuse or act on is percent-encoded, and a part that is too long ends in its hash.
+    What a file system would refuse or act on is percent-encoded, and an overlong part ends in its hash.
     """
     escaped = _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in _bytes(match[0])), name)
     parts = [_shorten(part) for part in (escaped or "%~").split("/")]

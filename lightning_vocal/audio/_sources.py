@@ -42,9 +42,10 @@ def find_recordings(
         distinct: If false, files that share a name keep it, for the caller to report.
     """
     found: dict[Path | Recording, Recording] = {}
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        if not os.fspath(given):
-            raise ValueError("The path to the recordings is empty.")
+    paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not paths or "" in paths:
+        raise ValueError("The path to the recordings is empty.")
+    for given in paths:
         source = _absolute(given)
         is_scp = source.is_file() and source.suffix.lower() == ".scp"
         if not source.exists():

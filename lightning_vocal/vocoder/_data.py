@@ -85,6 +85,8 @@ class SingingData(LightningDataModule):
         _require_within(-120, 120, gain_db=gain_db)
         _require_within(-24, 24, pitch_shift_semitones=pitch_shift_semitones)
         _require_within(10, 8000, f0_range=f0_range)
+        if f0_range[0] == f0_range[1]:
+            raise ValueError(f"f0_range must be two different pitches, not {f0_range}.")
         self.batch_size = batch_size
         self._sources = {"train": paths, "val": val_paths, "test": test_paths}
         self._mel_spec = mel_spec

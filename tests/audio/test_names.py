@@ -1,0 +1,45 @@
+import csv
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_vocal.audio._names import safe_path, write_csv
+
+
+@pytest.mark.parametrize("name", ["take 1", "alto/夜の歌", "v1.2", "100%", "it's (live)", "concert"])
+def test_an_ordinary_name_is_kept(name):
+    assert safe_path("out", name, ".wav") == Path(f"out/{name}.wav")
+
+
+@settings(derandomize=True, max_examples=300, database=None, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"/.%\\: ~a2F\0\n歌", "..", "nul", "%2F"]), min_size=1, max_size=12).map(
+        "".join
+    )
+)
+def test_any_name_stays_inside_and_can_be_told_from_its_path(name):
+    path = safe_path("/out", name, ".wav")
+    assert path.resolve() == path
+    assert unquote(path.relative_to("/out").as_posix()) == f"{name}.wav"
+
+
+def test_awkward_names_can_be_written_side_by_side():
+    names = ["", "%~", "歌" * 200 + "a", "歌" * 200 + "b", "\udcff", "a", "a/b"]
+    for name in names:
+        path = safe_path("out", name, ".wav")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)
+    assert len(list(Path("out").rglob("*.wav"))) == len(names)
+
+
+def test_a_table_keeps_names_as_text_and_numbers_as_numbers():
+    write_csv(
+        "t.csv", [{"name": "=1+1", "x": -1.5}, {"name": '歌,"\n', "y": 2}, {"name": "'=1+1"}, {"name": "@a"}]
+    )
+    with Path("t.csv").open(encoding="utf-8", newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["name", "x", "y"], ["'=1+1", "-1.5", ""], ['歌,"\n', "", "2"], ["''=1+1", "", ""], ["'@a", "", ""],
+        ]  # fmt: skip

@@ -1,0 +1,175 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import yaml
+
+from lightning_vocal.cli import main
+from tests.cli.runs import VOCODER, load, write_project
+
+MINE = "--model my_module.Mean --trainer.accelerator cpu --trainer.enable_progress_bar false"
+
+
+@pytest.fixture(autouse=True)
+def project(isolated, monkeypatch):
+    write_project()
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with mock.patch.dict(os.environ):  # seed_everything writes to it
+        yield
+    sys.modules.pop("my_module", None)
+
+
+def run(command):
+    main(shlex.split(command))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_the_vocoder_is_fitted_resumed_and_validated_from_its_folder(capsys):
+    run("fit -c vocoder.yaml --out run")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config["format_version"] == 1 and config["data"]["init_args"]["mel_spec"] is None
+    assert list(Path("run/logs").glob("events.*"))
+
+    run("fit --out run --resume --trainer.max_steps 4")
+    run("fit --out run --resume")  # nothing is left to do, and no setting is new
+    run("fit -c run/config_2.yaml --out unbroken")
+    resumed, unbroken = (load(f"{folder}/checkpoints/last.ckpt") for folder in ("run", "unbroken"))
+    assert resumed["global_step"] == 4
+    torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], atol=0, rtol=0)
+
+    run("validate --run run")
+    assert "val/loss/generator/mel" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("run").glob("*.yaml")) == ["config.yaml", "config_2.yaml"]
+
+
+def test_an_earlier_run_is_replaced_only_when_asked_and_once_the_new_one_can_start():
+    run(f"fit {MINE} --out run --trainer.max_steps 3")
+    Path("run/config_notes.yaml").write_bytes(Path("run/config.yaml").read_bytes())
+    before = contents("run")
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        run(f"fit {MINE} --out run")
+    with pytest.raises(SystemExit, match="would delete"):
+        run(f"fit {MINE} --out run --overwrite --ckpt_path run/checkpoints/epoch=0-step=3.ckpt")
+    with pytest.raises(SystemExit, match="nowhere does not exist"):
+        run("fit -c vocoder.yaml --data.paths nowhere --out run --overwrite")
+    assert contents("run") == before
+
+    run(f"fit {MINE} --out run --overwrite --trainer.max_steps 1")
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["epoch=0-step=1.ckpt"]
+    assert sorted(path.name for path in Path("run").glob("*.yaml")) == ["config.yaml", "config_notes.yaml"]
+    assert len(list(Path("run/logs").glob("events.*"))) == 1
+
+
+def test_a_users_module_without_a_folder_gets_lightnings_versions():
+    run(f"fit {MINE} --trainer.max_epochs 1")
+    start = "lightning_logs/version_0/checkpoints/epoch=0-step=4.ckpt"
+    run(
+        f"fit -c lightning_logs/version_0/config.yaml --ckpt_path {start} --trainer.max_epochs 2 --model.lr 1"
+    )
+    assert load("lightning_logs/version_1/checkpoints/epoch=1-step=8.ckpt")["hyper_parameters"]["lr"] == 1
+    run(f"test {MINE} --ckpt_path {start}")
+    assert float(Path("tested").read_text()) == pytest.approx(1 - 0.9**4)
+
+
+def test_resuming_passes_over_a_damaged_checkpoint_and_never_starts_over():
+    run(f"fit {MINE} --out run --resume --trainer.max_steps 2")
+    (whole,) = Path("run/checkpoints").iterdir()
+    Path("run/checkpoints/last.ckpt").write_bytes(whole.read_bytes()[:-100])
+    with pytest.warns(UserWarning, match=r"Passing over .*last\.ckpt"):
+        run("test --run run")
+    assert float(Path("tested").read_text()) == pytest.approx(1 - 0.9**2)
+    whole.unlink()
+    with pytest.warns(UserWarning, match="Passing over"), pytest.raises(SystemExit, match="No checkpoint"):
+        run("fit --out run --resume")
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_a_checkpoint_runs_no_code_unless_it_is_trusted():
+    run(f"fit {MINE} --out run --trainer.max_steps 1")
+    (path,) = Path("run/checkpoints").iterdir()
+    Path("named.py").write_text("import os; os.mkdir('ran')")
+    checkpoint = load(path)
+    checkpoint["hyper_parameters"]["_class_path"] = "named.Module"
+    torch.save(checkpoint, path)
+    run(f"test {MINE} --ckpt_path {path}")
+
+    torch.save(checkpoint | {"extra": Trap()}, path)
+    for command in (f"test {MINE} --ckpt_path {path}", "fit --out run --resume"):
+        with pytest.raises(SystemExit, match="could run code"):
+            run(command)
+    assert not Path("ran").exists()
+    run(f"test {MINE} --ckpt_path {path} --weights_only false")
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit -c vocoder.yaml --data.paths '[songs, bad.wav]'", r"bad\.wav cannot be read"),
+        ("fit -c vocoder.yaml --data.mel_spec.n_mels 64", "sample_rate|n_mels"),
+        ("fit -c vocoder.yaml --data.batch_size 0", "batch_size must be at least 1"),
+        ("fit -c vocoder.yaml --trainer.max_steps -5", "max_steps"),
+        ("fit -c vocoder.yaml --ckpt_path gone.ckpt", r"gone\.ckpt"),
+        ("fit -c vocoder.yaml --ckpt_path bad.wav", r"bad\.wav cannot be read as a checkpoint"),
+        ("fit -c vocoder.yaml --resume", "--resume needs --out"),
+        ("fit -c vocoder.yaml --out bad.wav", "is a file"),
+        ("fit -c newer.yaml", "has format 2.*Upgrade"),
+        ("validate --run songs", "holds no run's config"),
+        ("validate -c vocoder.yaml --run songs", "holds no checkpoint"),
+    ],
+)
+def test_bad_input_ends_with_a_message(command, message):
+    Path("bad.wav").touch()
+    Path("newer.yaml").write_text(f"{VOCODER}new_key: 1\nformat_version: 2\n")
+    with pytest.raises(SystemExit, match=message):
+        run(command)
+
+
+def test_an_error_in_a_users_code_keeps_its_traceback():
+    with pytest.raises(ValueError, match="my own mistake"):
+        run(f"fit {MINE} --model.broken true")
+
+
+def test_a_config_saved_on_windows_is_the_same_config(capsys):
+    Path("windows.yaml").write_bytes(VOCODER.replace("\n", "\r\n").encode("utf-8-sig"))
+    printed = []
+    for name in ("vocoder", "windows"):
+        with pytest.raises(SystemExit, match="0"):
+            run(f"fit -c {name}.yaml --print_config")
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] and "n_mels: 20" in printed[0]
+
+
+def test_help_needs_no_torch_and_the_long_help_has_the_trainer(capsys):
+    command = [sys.executable, "-X", "importtime", "-m", "lightning_vocal", "fit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--resume" in result.stdout and not re.search(r"\btorch\b", result.stderr)
+    with pytest.raises(SystemExit, match="0"):
+        run("fit --help-all")
+    assert "--trainer.max_steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[Path(sys.executable).with_name("lightning-vocal")], [sys.executable, "-m", "lightning_vocal"]],
+)
+def test_ddp_starts_its_own_ranks_and_they_resume_together(launcher):
+    run(f"fit {MINE} --out run --trainer.max_epochs 1")
+    settings = "fit --out run --resume --trainer.devices 2 --trainer.strategy ddp --trainer.max_epochs 2"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run([*launcher, *settings.split()], check=True, timeout=300, env=environment)
+    assert [float(Path(f"rank_{rank}").read_text()) for rank in (0, 1)] == pytest.approx([1 - 0.9**6] * 2)
+    assert len(list(Path("run").glob("config*.yaml"))) == 2
