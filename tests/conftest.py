@@ -26,7 +26,9 @@ def data():
     default = Path(__file__).parents[2] / "shared" / "data"
     folder = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", default)).resolve()
     if not folder.is_dir():
-        unavailable(f"no test data in {folder}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA")
+        unavailable(
+            f"no test data in {folder}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA"
+        )
     return folder
 
 
@@ -36,3 +38,28 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LIGHTNING_VOCAL_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(scope="session")
+def segmentation_onnx():
+    """The real weights: from the folder in LIGHTNING_VOCAL_WEIGHTS, or else from the hub."""
+    from benchmarks.inference_inputs import segmentation
+
+    try:
+        return segmentation()
+    except OSError as error:
+        unavailable(f"no segmentation weights: {error}", "LIGHTNING_VOCAL_REQUIRE_DATA")
+
+
+@pytest.fixture(scope="session")
+def embedding_weights(data):
+    """Seeded, not trained: they check the arithmetic and say nothing about voices."""
+    return data / "reference" / "resnet34_seeded.safetensors"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Where kernels run: under the interpreter, and on a GPU."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("kernels are compiled for the GPU here, not interpreted")
+    return torch.device(request.param)

@@ -34,7 +34,7 @@ def float32_precision(device: torch.device, tf32: bool) -> Iterator[None]:
         switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     else:
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    wanted = ("tf32",) if tf32 else ("ieee", "none")
+    wanted = ("tf32",) if tf32 and device.type == "cuda" else ("ieee", "none")
     changed = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in wanted]
     try:
         for switch, _ in changed:

@@ -37,7 +37,7 @@ class Model:
         self.math = math
         self._weights = weights
         self._dtype = DTYPES[math]
-        self._tf32 = math == "tf32" and self.device.type == "cuda"
+        self._tf32 = math == "tf32"
         self._cuda_graph = cuda_graph
         self._closed = False
         if backend == "auto" and self.device.type == "cuda":

@@ -106,5 +106,8 @@ def _fill(static: list[Tensor], inputs: list[Tensor]) -> None:
 
 @cache
 def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
-    """One for all models, because cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+    """One for all models, because cuBLAS keeps a workspace for good for every stream that it has seen."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        x = torch.zeros(16, 16, device=device)
+        torch.addmm(x[0], x, x)  # now, or that workspace would pin the first graph's pool
+    return stream

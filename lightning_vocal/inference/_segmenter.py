@@ -149,7 +149,6 @@ class Segmenter(Model):
     def _shared_sinc(self, audio: Tensor, step: int) -> Iterator[Tensor]:
         """`_sinc` of each window from one convolution: normalizing a window only scales and shifts its part."""
         weight, bias = self._layers["sinc"]
-        audio = audio - audio.mean()
         filtered, gain = convolve(audio[None, :, None], weight, None, _SINC_STRIDE), weight.sum((1, 2))
         positions = (WINDOW_SAMPLES - weight.shape[1]) // _SINC_STRIDE + 1
         for index, window in enumerate(audio.unfold(0, WINDOW_SAMPLES, step)):

@@ -41,7 +41,7 @@ class Architecture(NamedTuple):
 
 
 def load_weights(source: str | os.PathLike[str], architecture: Architecture) -> Weights:
-    path = _locate(source)
+    path = locate(source)
     try:
         with torch.inference_mode(False):
             tensors = _read(path, architecture)
@@ -112,7 +112,7 @@ def _read_checkpoint(path: Path) -> Tensors:
     return checkpoint.get("state_dict", checkpoint)
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path

@@ -98,24 +98,27 @@ def _lstm_float16(
     unit = tl.arange(0, HIDDEN)[:, None]
     window = tl.program_id(0) * WINDOWS + tl.arange(0, WINDOWS)[None, :]
     weight += direction * 4 * HIDDEN * HIDDEN + tl.arange(0, HIDDEN)[None, :] * HIDDEN + unit
-    w_i = tl.load(weight)
-    w_f = tl.load(weight + HIDDEN * HIDDEN)
-    w_g = tl.load(weight + 2 * HIDDEN * HIDDEN)
-    w_o = tl.load(weight + 3 * HIDDEN * HIDDEN)
-    gates += (tl.minimum(window, batch - 1) * steps * 2 + direction) * 4 * HIDDEN + unit
+    # Triton leaves a loaded operand in shared memory and reads it again at every step, but keeps the
+    # result of a product in registers. Hence these exact products with the identity.
+    identity = (unit == tl.arange(0, HIDDEN)[None, :]).to(tl.float16)
+    w_i = tl.dot(tl.load(weight), identity, out_dtype=tl.float16)
+    w_f = tl.dot(tl.load(weight + HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
+    w_g = tl.dot(tl.load(weight + 2 * HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
+    w_o = tl.dot(tl.load(weight + 3 * HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
+    gates += ((tl.minimum(window, batch - 1) * steps * 2 + direction) * 4 * HIDDEN + unit).T
     out += (window * steps * 2 + direction) * HIDDEN + unit
 
     h = tl.zeros((HIDDEN, WINDOWS), tl.float16)
-    c = tl.zeros((HIDDEN, WINDOWS), tl.float32)
+    c = tl.zeros((WINDOWS, HIDDEN), tl.float32)
     for count in tl.range(steps, num_stages=STAGES):
         step = count + direction * (steps - 1 - 2 * count)
         here = gates + step * 8 * HIDDEN
-        i = tl.dot(w_i, h, tl.load(here))
-        f = tl.dot(w_f, h, tl.load(here + HIDDEN))
-        g = tl.dot(w_g, h, tl.load(here + 2 * HIDDEN))
-        o = tl.dot(w_o, h, tl.load(here + 3 * HIDDEN))
+        i = tl.dot(w_i, h).T + tl.load(here)
+        f = tl.dot(w_f, h).T + tl.load(here + HIDDEN)
+        g = tl.dot(w_g, h).T + tl.load(here + 2 * HIDDEN)
+        o = tl.dot(w_o, h).T + tl.load(here + 3 * HIDDEN)
         state, c = _cell(i, f, g, o, c, APPROXIMATE)
-        h = state.to(tl.float16)
+        h = state.to(tl.float16).T
         tl.store(out + step * 2 * HIDDEN, h, window < batch)
 
 

@@ -1,0 +1,164 @@
+"""Both models on this GPU, in every configuration and beside plain PyTorch. Writes OUT/inference.{md,json}."""
+
+import json
+import statistics
+import time
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import torch
+import triton
+from safetensors.torch import load_file
+
+from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, recording, segmentation, windows
+from benchmarks.plain_models import PyanNet, ResNet34
+from lightning_vocal.inference import Embedder, Segmenter
+from lightning_vocal.inference._math import DTYPES, own_math
+from lightning_vocal.inference._powerset import speaker_activity
+from lightning_vocal.kernels._conv2d import conv2d
+
+CUDA = torch.device("cuda", 0)
+BATCHES = (1, 32, 256)
+
+
+def measure(model, inputs, repeats=9):
+    """Median milliseconds of each step, by the wall clock, from pinned memory and back to the host."""
+    steps = {
+        "upload ms": lambda xs: [x.to(CUDA, non_blocking=True) for x in xs],
+        "compute ms": lambda xs: model(*xs),
+        "download ms": lambda result: result.cpu(),
+    }
+    inputs, times = [x.pin_memory() for x in inputs], {name: [] for name in steps}
+    for _ in range(2 + repeats):
+        value = inputs
+        for name, step in steps.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            value = step(value)
+            torch.cuda.synchronize()
+            times[name].append(1000 * (time.perf_counter() - start))
+    row = {name: statistics.median(values[2:]) for name, values in times.items()}
+    return row | {"windows/s": round(1000 * len(value) / sum(row.values()))}, value
+
+
+def errors(result, expected):
+    row = {"max error": (result - expected).abs().max().item()}
+    if result.shape[-1] == 7:
+        return row | {"flips": (result.argmax(-1) != expected.argmax(-1)).sum().item()}
+    return row | {"1 - cosine": 1 - torch.cosine_similarity(result.double(), expected, -1).min().item()}
+
+
+def configurations(load, inputs, **choices):
+    """A row for each batch in each combination of `choices`, against the PyTorch path in fp32."""
+    with load(backend="torch", cuda_graph=False) as reference:
+        expected = reference(*inputs).cpu()
+    for values in product(*choices.values()):
+        options = dict(zip(choices, values, strict=True))
+        try:
+            model = load(**options)
+        except ValueError as error:
+            yield from (options | {"batch": batch, "unsupported": str(error)} for batch in BATCHES)
+            continue
+        with model:
+            for batch in BATCHES:
+                torch.cuda.empty_cache()
+                row, result = measure(model, [x[:batch] for x in inputs], 9 if batch < 256 else 3)
+                free, total = torch.cuda.mem_get_info()
+                memory = {"process MB": (total - free) // 10**6, "buffers MB": model.retained_bytes // 10**6}
+                yield options | {"batch": batch} | row | errors(result, expected[:batch]) | memory
+
+
+def eager(module, math):
+    def run(x):
+        with own_math(CUDA, math == "tf32"), torch.autocast("cuda", DTYPES[math], math in ("fp16", "bf16")):
+            return module(x)
+
+    return run
+
+
+def fused_cudnn(x, weight, bias, residual=None, *, stride=1, slope=0.0):
+    """`conv2d` through cuDNN's own fusion of bias, residual and ReLU: the hardest baseline."""
+    if slope:
+        return conv2d.reference(x, weight, bias, stride=stride, slope=slope)
+    x, weight = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
+    rest = bias.to(x.dtype), (stride, stride), (1, 1), (1, 1), 1
+    if residual is None:
+        return torch.cudnn_convolution_relu(x, weight, *rest).permute(0, 2, 3, 1)
+    return torch.cudnn_convolution_add_relu(x, weight, residual.permute(0, 3, 1, 2), 1, *rest).permute(
+        0, 2, 3, 1
+    )
+
+
+def baselines(segmenter, embedder, audio, fbank):
+    """32 windows: our default configuration beside the others, which may let cuDNN try its algorithms."""
+
+    def compute(model, x):
+        return measure(model, [x[:32]])[0]["compute ms"]
+
+    plain = (
+        PyanNet(segmenter(backend="torch")._weights.tensors).to(CUDA),
+        ResNet34(load_file(EMBEDDING)).to(CUDA),
+    )
+    for load, module, x in zip([segmenter, embedder], plain, [audio, fbank], strict=True):
+        model = load.func.__self__
+        for math in model._MATHS:
+            row = {"model": model.__name__, "math": math, "ours ms": compute(load(math=math), x)}
+            torch.backends.cudnn.benchmark = True
+            row["eager ms"] = compute(eager(module, math), x)
+            row["cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
+            if model is Embedder:
+                with mock.patch(
+                    "lightning_vocal.inference._embedder.conv2d", conv2d._replace(reference=fused_cudnn)
+                ):
+                    row["fused cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
+            torch.backends.cudnn.benchmark = False
+            yield row
+
+
+def hour(segmenter, embedder):
+    """An hour at a 1 s step, from the host's memory through both models, three masks a window, and back."""
+    audio = recording(3600)
+    for math in Segmenter._MATHS:
+        with segmenter(math=math) as first, embedder(math=math) as second:
+
+            def both(audio, first=first, second=second):
+                return second.slide(audio, speaker_activity(first.slide(audio)).mT)
+
+            row, _ = measure(both, [audio], repeats=3 if math == "fp16" else 1)
+            yield {"math": math, "seconds": sum(row[key] for key in row if key.endswith("ms")) / 1000} | row
+
+
+def main():
+    out = output_folder(__doc__)
+    segmenter = partial(Segmenter.from_pretrained, segmentation(), device=CUDA)
+    embedder = partial(Embedder.from_pretrained, EMBEDDING, device=CUDA)
+    audio = windows(BATCHES[-1])
+    fbank = embedder(backend="torch").fbank(audio).cpu()
+    masks = torch.rand(len(audio), 3, 589, generator=torch.Generator().manual_seed(0))
+    common = {"backend": ("triton", "torch"), "cuda_graph": (True, False)}
+    versions = {
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+    }
+    tables = {
+        "Machine": [{"gpu": torch.cuda.get_device_name()} | versions],
+        "Segmenter": configurations(
+            segmenter, [audio], math=Segmenter._MATHS, lstm=("persistent", "standard"), **common
+        ),
+        "Embedder": configurations(embedder, [fbank, masks], math=Embedder._MATHS, **common),
+        "Baselines": baselines(segmenter, embedder, audio, fbank),
+        "An hour": hour(segmenter, embedder),
+    }
+    results, text = {}, ""
+    for title, rows in tables.items():
+        results[title] = list(rows)
+        print(section := f"## {title}\n\n{markdown(results[title])}\n", end="", flush=True)
+        text += section
+        (out / "inference.md").write_text(text)
+        (out / "inference.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Time every operation of both models at 32 windows on this GPU: each candidate tile, and PyTorch's own.
+
+Prints the table for `lightning_vocal/kernels/_tiles.py`, and writes every timing to OUT/tiles.json.
+"""
+
+import json
+import multiprocessing
+import statistics
+from functools import cache
+from importlib import import_module
+from unittest import mock
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, segmentation
+from lightning_vocal.inference import Embedder, Segmenter
+from lightning_vocal.inference._math import own_math
+from lightning_vocal.inference._model import Model
+from lightning_vocal.kernels import _tiles
+
+CUDA = torch.device("cuda", 0)
+
+
+def candidates(key):
+    op, arithmetic, shape = key
+    if op == "lstm":
+        if arithmetic == "fp32":
+            return [(1, 1, r, w, 1) for r in (2, 3) for w in (8, 16)]
+        return [(1, n, a, 8, s) for n in (2, 4, 8, 16) for a in (0, 1) for s in (3, 4)]
+    if op == "conv_pool":
+        blocks = [
+            (64, 32, 4),
+            (128, 32, 4),
+            (128, 16, 4),
+            (64, 64, 4),
+            (128, 64, 8),
+            (64, 128, 8),
+            (128, 128, 8),
+        ]
+        return [(m, n, k, warps, s) for m, n, warps in blocks for k, s in [(16, 3), (32, 2), (32, 3)]]
+    if op != "conv2d":
+        return []
+    filters, size, _, channels = shape
+    if channels == 1:
+        return [(m, 32, 16, warps, 1) for m, warps in [(64, 4), (128, 4), (256, 4), (256, 8)]]
+    if channels == 5120:
+        return [(m, n, k, 4, 3) for m in (16, 32) for n in (16, 32) for k in (64, 128)]
+    blocks = [(128, 32, 4), (256, 32, 4), (256, 32, 8)] if filters == 32 else [(128, 64, 4), (256, 64, 8)]
+    blocks += [(256, 64, 4)] if filters == 64 else []
+    blocks += [(64, 128, 4), (128, 128, 4), (128, 128, 8), (256, 128, 8)] if filters >= 128 else []
+    blocks += [(128, 256, 8)] if filters >= 256 else []
+    depths = [k for k in ((32, 64) if arithmetic == "16-bit" else (32,)) if k <= channels]
+    stages = (2, 3) if size == 1 else (1, 2, 3, 5) if channels == 32 else (3, 4)
+    return [(m, n, k, warps, s) for m, n, warps in blocks for k in depths for s in stages]
+
+
+def record():
+    """Each distinct call that the models make, by its key."""
+    calls = {}
+    run = Model._op
+
+    def spy(model, op, slot, *args, exact=False, **options):
+        name, tf32 = op.kernel.__module__.rsplit("._")[-1], model._tf32 and not exact
+        key = _tiles.tile_key(name, args[1], tf32)
+        specs = [None if x is None else (tuple(x.shape), x.dtype) for x in args]
+        calls[key] = specs, options, tf32
+        return run(model, op, slot, *args, exact=exact, **options)
+
+    with mock.patch.object(Model, "_op", spy), mock.patch.object(JITFunction, "run"):
+        for math in ("fp32", "tf32", "fp16"):
+            options = {"device": CUDA, "math": math, "backend": "triton", "cuda_graph": False}
+            Segmenter.from_pretrained(segmentation(), **options)(torch.zeros(32, 160_000))
+            Embedder.from_pretrained(EMBEDDING, **options)(torch.zeros(32, 998, 80), torch.ones(32, 3, 125))
+    return calls
+
+
+def prepare(key, call, tile):
+    """The library's version and the kernel with `tile`, bound to random arguments."""
+    specs, options, tf32 = call
+    op = getattr(import_module(f"lightning_vocal.kernels._{key[0]}"), key[0])
+    args = [spec and torch.randn(spec[0], dtype=spec[1], device=CUDA) for spec in specs]
+    args[1] = args[1].abs() if key[0] == "stats_pool" else args[1] * 0.05
+
+    def kernel():
+        with (
+            mock.patch.dict(_tiles._HOPPER, {key: tile} if tile else {}),
+            mock.patch.object(_tiles, "_capability", return_value=(9, 0)),
+        ):
+            return op.kernel(
+                *args, **options, tf32=tf32, new=lambda s, d: torch.empty(s, dtype=d, device=CUDA)
+            )
+
+    return args, lambda: op.reference(*args, **options), kernel
+
+
+def build(job):
+    """Compile a tile into Triton's cache, and say why it is unfit, if it is."""
+    key, (specs, options, tf32), tile = job
+    if key[0] == "lstm":
+        specs = [((32, 20, *specs[0][0][2:]), specs[0][1]), specs[1]]
+    _, library, kernel = prepare(key, (specs, options, tf32), tile)
+    run, compiled = JITFunction.run, []
+    try:
+        with mock.patch.object(JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k))):
+            result = kernel().float()
+    except Exception as error:
+        return type(error).__name__
+    with own_math(CUDA, tf32=False):
+        expected = library().float()
+    error = ((result - expected).norm() / expected.norm()).item()
+    if not error < (1e-4 if key[1] == "fp32" else 5e-3):
+        return f"wrong by {error:.1e}"
+    return "spills" if compiled[0].n_spills else None
+
+
+pool = cache(lambda: torch.cuda.MemPool())
+stream = cache(lambda: torch.cuda.Stream())
+
+
+def microseconds(function, launches=4):
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream()):
+        graph.capture_begin(pool().id)
+        for _ in range(launches):
+            function()
+        graph.capture_end()
+    times = []
+    for _ in range(5):
+        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end) / launches)
+    return statistics.median(times)
+
+
+def main():
+    out = output_folder(__doc__)
+    calls = record()
+    jobs = [(key, call, tile) for key, call in calls.items() for tile in [None, *candidates(key)]]
+    with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as workers:
+        faults = workers.map(build, jobs, chunksize=2)
+    trials, rows, table = [], [], ""
+    for (key, call, tile), fault in zip(jobs, faults, strict=True):
+        time = microseconds(prepare(key, call, tile)[2]) if fault in (None, "spills") else None
+        trials.append({"key": key, "tile": tile, "fault": fault, "microseconds": time})
+    for key, call in sorted(calls.items()):
+        current, *others = [trial for trial in trials if trial["key"] == key]
+        best = min((t for t in others if not t["fault"]), key=lambda t: t["microseconds"], default=current)
+        args, library, kernel = prepare(key, call, best["tile"])
+        result = kernel()
+        row = {"op": key[0], "math": key[1], "weight": key[2], "now µs": current["microseconds"]}
+        row["best µs"] = best["microseconds"]
+        if key[0] != "lstm":  # its reference is a loop; the models' benchmark compares it with cuDNN
+            with own_math(CUDA, call[2]):
+                row["PyTorch µs"] = microseconds(library)
+        row["MB"] = sum(x.nbytes for x in [*args, result] if x is not None) / 1e6
+        if key[0].startswith(("conv", "lstm")):
+            outputs = result.numel() // result.shape[-1] * (3 if key[0] == "conv_pool" else 1)
+            row["GFLOP"] = 2 * outputs * args[1].numel() / 1e9
+        rows.append(row)
+        table += f"    {key}: {best['tile']},\n" if best["tile"] else ""
+    (out / "tiles.json").write_text(json.dumps(trials))
+    (out / "tiles.md").write_text(f"{markdown(rows)}\n```\n{table}```\n")
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

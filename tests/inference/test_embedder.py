@@ -1,0 +1,110 @@
+"""Seeded weights on real audio, against torchaudio's Kaldi filter bank and pyannote's embeddings."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from benchmarks.plain_models import ResNet34
+from lightning_vocal.inference import Embedder
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param({}, id="cpu"),
+        *(
+            pytest.param(
+                {"device": "cuda", "math": math, "backend": backend},
+                marks=pytest.mark.gpu,
+                id=f"cuda-{math}-{backend}",
+            )
+            for math in Embedder._MATHS
+            for backend in ("triton", "torch")
+        ),
+    ],
+)
+def load(request, embedding_weights):
+    return lambda: Embedder.from_pretrained(embedding_weights, **request.param)
+
+
+def assert_alike(result, expected):
+    assert result.shape == expected.shape and result.dtype == torch.float32
+    assert F.cosine_similarity(result.cpu(), expected.cpu(), dim=-1).min() >= 0.999
+
+
+def test_the_reference_outputs(load, speech, embedding_answers):
+    model, answers = load(), embedding_answers
+    fbank = model.fbank(speech.unfold(0, 160_000, 16_000)[answers["start_seconds"]])
+    torch.testing.assert_close(fbank.cpu(), answers["fbank"], rtol=0, atol=5e-3)
+    result = model(fbank, answers["masks"])
+    assert_alike(result, answers["embeddings"])
+    assert_alike(model(fbank[:2]), answers["unmasked"][:2])
+    if model.math == "fp32":
+        torch.testing.assert_close(result.cpu(), answers["embeddings"], rtol=0, atol=1e-3)
+
+
+def test_every_count_from_1_to_32(load, embedding_answers):
+    model = load()
+    frames = 998 if model.device.type == "cuda" else 9
+    fbank = torch.stack([embedding_answers["fbank"][i % 4].roll(31 * i, 0)[:frames] for i in range(32)])
+    masks = torch.rand(32, 3, 589)
+    singly = torch.cat([model(fbank[i : i + 1], masks[i : i + 1]) for i in range(32)])
+    for count in range(1, 33):
+        assert_alike(model(fbank[-count:], masks[-count:]), singly[-count:])
+
+
+def test_a_reused_embedder_equals_a_fresh_one(load, embedding_answers, two_threads):
+    fbank, masks = embedding_answers["fbank"][:, :200], embedding_answers["masks"]
+    reused = load()
+    reused(fbank, masks)
+    reordered = fbank[[2, 0, 3]], masks[[2, 0, 3]].flip(1)
+    assert torch.equal(reused(*reordered), load()(*reordered))
+
+
+def test_slide_equals_its_windows(load, speech):
+    model, audio, masks = load(), speech[100_000:270_000], torch.rand(2, 2, 589) > 0.5
+    windows = F.pad(audio, (0, 6000)).unfold(0, 160_000, 16_000)
+    assert_alike(model.slide(audio, masks), model(model.fbank(windows), masks))
+
+
+@pytest.mark.parametrize("math", ["fp16", "bf16"])
+def test_16_bits_on_the_cpu(embedding_weights, embedding_answers, math):
+    fbank = embedding_answers["fbank"][:1, 700:764]
+    result = Embedder.from_pretrained(embedding_weights, math=math)(fbank)
+    assert_alike(result, ResNet34(load_file(embedding_weights))(fbank))
+
+
+def test_a_short_window_through_the_kernels(kernel_device, embedding_weights, embedding_answers):
+    model = Embedder.from_pretrained(embedding_weights, device=kernel_device, backend="triton")
+    fbank = embedding_answers["fbank"][:1, 700:709]
+    expected = ResNet34(load_file(embedding_weights))(fbank)
+    for _ in range(2):  # the first run sizes the workspace, and the second runs in it
+        torch.testing.assert_close(model(fbank).cpu(), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("math", "limit"), [("fp32", 1_144_586_240), ("fp16", 572_293_120)])
+def test_31_windows_fit_where_32_did(kernel_device, embedding_weights, monkeypatch, math, limit):
+    if kernel_device.type == "cpu":  # the memory is planned, but the interpreter would take hours to fill it
+        for op in ("_conv2d", "_stats_pool"):
+            monkeypatch.setattr(f"lightning_vocal.kernels.{op}.launch", lambda *args, **constants: None)
+    model = Embedder.from_pretrained(embedding_weights, device=kernel_device, math=math, backend="triton")
+    fbank, masks = torch.randn(32, 998, 80), torch.rand(32, 3, 589)
+    model(fbank, masks)
+    retained = model.retained_bytes
+    for count in (31, 5, 1):
+        model(fbank[:count], masks[:count])
+        assert limit / 2 < model.retained_bytes == retained <= limit
+
+
+def test_shapes_at_the_edges(embedding_weights):
+    model = Embedder.from_pretrained(embedding_weights)
+    assert model(model.fbank(torch.zeros(0, 16_000))).shape == (0, 256)
+    assert model(torch.zeros(2, 50, 80), torch.zeros(2, 0, 9)).shape == (2, 0, 256)
+    assert model(model.fbank(torch.zeros(1, 400))).isfinite().all()
+    with pytest.raises(ValueError, match="80 bins, not 50"):
+        model(torch.zeros(2, 80, 50))
+    with pytest.raises(ValueError, match=r"\(2, speakers, length\), not \(2, 9\)"):
+        model(torch.zeros(2, 50, 80), torch.zeros(2, 9))
+    with pytest.raises(ValueError, match="from 400"):
+        model.fbank(torch.zeros(1, 399))
