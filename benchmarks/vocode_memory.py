@@ -1,6 +1,6 @@
 """The peak memory and time of `lightning-vocal vocode` on a long song, with an untrained generator.
 
-python benchmarks/vocode_memory.py [--generator light] [--minutes 10]
+python -m benchmarks.vocode_memory [--generator light] [--minutes 10]
 """
 
 import argparse
@@ -51,8 +51,9 @@ def main():
         assert status == 0 and soundfile.info(out / "song.wav").frames == soundfile.info(song).frames
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(
-        f"{args.generator}, {args.minutes:g} minutes, torch {torch.__version__}, {torch.get_num_threads()} threads: "
-        f"peak {peak_bytes / 1e9:.2f} GB, {seconds:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} s of CPU"
+        f"{args.generator}, {args.minutes:g} minutes, torch {torch.__version__}, "
+        f"{torch.get_num_threads()} threads: peak {peak_bytes / 1e9:.2f} GB, {seconds:.0f} s, "
+        f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU"
     )
 
 

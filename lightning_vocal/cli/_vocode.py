@@ -21,15 +21,13 @@ def main(argv: Sequence[str]) -> None:
     from lightning_vocal.audio._io import save_audio
     from lightning_vocal.vocoder import load_vocoder
     from lightning_vocal.vocoder._features import read_npz, read_recording
+    from lightning_vocal.vocoder._transpose import transpose_mel
 
     jobs = _plan(args.paths, args.out.expanduser(), args.overwrite)
     generator = load_vocoder(args.model).to(_device(args.device))
     generator.stochastic = not args.no_noise
-    console, failures = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), []
-    if args.semitones and generator.arguments.get("pitch_controllable") is False:
-        console.print(
-            "This vocoder was not trained to transpose (pc_aug), so the original pitch may sound through."
-        )
+    console, failures = Console(stderr=True), []
+    ratio = 2 ** (args.semitones / 12)
 
     for source, target in track(
         jobs, "Vocoding", console=console, transient=True, disable=not console.is_terminal
@@ -42,8 +40,10 @@ def main(argv: Sequence[str]) -> None:
         except (ValueError, OSError) as error:
             failures.append(str(error))
             continue
+        if args.semitones and not generator.arguments.get("pitch_controllable"):
+            mel = transpose_mel(mel, f0, ratio, generator.mel_spec)
         torch.manual_seed(args.seed)  # for each file, so that it sounds the same alone or among others
-        audio = generator.vocode(mel[None], f0[None] * 2 ** (args.semitones / 12))
+        audio = generator.vocode(mel[None], f0[None] * ratio)
         save_audio(target, audio[0, 0, :samples], generator.mel_spec.sample_rate)
 
     if written := len(jobs) - len(failures):

@@ -74,8 +74,8 @@ class _ResolutionJudge(nn.Module):
         spectrum = torch.stft(
             audio[:, 0].float(), self.n_fft, window=window, pad_mode="constant", return_complex=True
         )
-        # Compressed, or the lowest harmonics would hide the breath and the upper ones.
-        image = torch.log1p(spectrum.abs()).transpose(1, 2)[:, None].to(audio.dtype)
+        # Logarithmic down to noise at about -70 dBFS, or the lowest harmonics would hide the breath.
+        image = torch.log1p(100 * spectrum.abs()).transpose(1, 2)[:, None].to(audio.dtype)
         return _feature_maps(image, self.layers, self.score)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.vocoder._generator import Generator, accumulate_phase
+from lightning_vocal.vocoder._transpose import bin_centres
 
 _OVERLAP = 4  # hops in a filtering window
 _WARP_HERTZ = 2000.0  # bands are evenly spaced below about this, and widen above it
@@ -114,9 +115,7 @@ def _distances(hertz: Tensor, spec: MelSpec, bands: int) -> Tensor:
 
 def _pooling(spec: MelSpec, bands: int) -> Tensor:
     """Weighted means from mel bins to bands, `(widths, bins, bands)`; beyond f_max, of the last bins."""
-    filters = spec.filters()
-    hertz = torch.linspace(0, spec.sample_rate / 2, filters.shape[1])
-    distances = _distances(filters @ hertz / filters.sum(1).clamp(min=1e-12), spec, bands)
+    distances = _distances(bin_centres(spec), spec, bands)
     weights = torch.stack([(-0.5 * (distances / width) ** 2).softmax(0) for width in _POOL_WIDTHS])
     return weights.where(weights > 1e-9, 0)  # subnormal numbers are slow on a CPU
 

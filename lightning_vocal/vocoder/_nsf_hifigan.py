@@ -33,7 +33,7 @@ class NSFHiFiGAN(Generator):
         block_dilations: The dilations within each of those blocks.
         hidden_noise: The deviation of noise added after the first convolution.
         pitch_controllable: Records that the weights were trained to follow an f0 that differs from the
-            mel's (openvpi's `pc_aug`), for the tools that read an export. It changes no computation.
+            mel's (openvpi's `pc_aug`). The network is the same; `vocode` then transposes the f0 alone.
     """
 
     continuous_f0 = True

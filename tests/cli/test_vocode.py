@@ -7,8 +7,9 @@ import torch
 
 from lightning_vocal.audio import load_audio, track_pitch
 from lightning_vocal.cli import main
-from lightning_vocal.vocoder import Generator, export_vocoder
+from lightning_vocal.vocoder import Generator, NSFHiFiGAN, export_vocoder
 from lightning_vocal.vocoder._synthetic import sing_phrase
+from lightning_vocal.vocoder._transpose import transpose_mel
 from tests.vocoder.networks import GENERATORS, inputs
 
 
@@ -139,3 +140,15 @@ def test_a_device_that_is_not_there_is_named():
     record("song.wav")
     with pytest.raises(SystemExit, match="--device cuda:99 cannot be used"):
         main(["vocode", "model.safetensors", "song.wav", "--out", "out", "--device", "cuda:99"])
+
+
+@pytest.mark.parametrize("pitch_controllable", [False, True])
+def test_only_a_pitch_controllable_vocoder_gets_the_mel_untransposed(pitch_controllable):
+    generator = NSFHiFiGAN(channels=32, source="mini", pitch_controllable=pitch_controllable)
+    export_vocoder(generator, "model.safetensors")
+    mel, f0 = inputs(generator, 20)
+    np.savez("song.npz", mel=mel[0], f0=f0[0])
+    vocode("song.npz", "--semitones", "12")
+    if not pitch_controllable:
+        mel = transpose_mel(mel[0], f0[0], 2, generator.mel_spec)[None]
+    torch.testing.assert_close(load_audio("out/song.wav")[0], generator(mel, 2 * f0)[0, 0])
