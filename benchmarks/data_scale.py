@@ -2,8 +2,8 @@
 
     python -m benchmarks.data_scale FOLDER
 
-FOLDER gets 3.2 GB of ten-second recordings, a pitch cache and the runs. Run again, it keeps the recordings and
-the cache, and measures only the later starts. The networks are small, so that the data's share shows.
+FOLDER gets 3.2 GB of ten-second recordings, a pitch cache and the runs. Run again, it keeps the recordings
+and the cache, and measures only the later starts. The networks are small, so that the data's share shows.
 """
 
 import argparse

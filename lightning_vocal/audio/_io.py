@@ -94,7 +94,8 @@ def open_audio(path: str | os.PathLike[str]) -> Iterator["SoundFile"]:
 def _check_header(file: "SoundFile", path: str | os.PathLike[str]) -> None:
     if not MIN_SAMPLE_RATE <= file.samplerate <= MAX_SAMPLE_RATE:
         raise ValueError(
-            f"{path} has a rate of {file.samplerate} Hz; the limits are {MIN_SAMPLE_RATE} and {MAX_SAMPLE_RATE}."
+            f"{path} has a rate of {file.samplerate} Hz; "
+            f"the limits are {MIN_SAMPLE_RATE} and {MAX_SAMPLE_RATE}."
         )
     if file.channels > MAX_CHANNELS:
         raise ValueError(f"{path} has {file.channels} channels; the limit is {MAX_CHANNELS}.")

@@ -126,7 +126,7 @@ def _read_list(source: Path, suffixes: Collection[str]) -> list[Recording]:
             continue
         elif paths or re.search(r"\.[A-Za-z]\w{1,3}\b", line):  # anything else above the entries is a heading
             raise ValueError(
-                f"{where}: expected a recording's path, alone or as `path|text`, but found {line[:200]!r}. "
+                f"{where}: expected a recording's path first, as in `path|text`, but found {line[:200]!r}. "
                 "A list of `id path` lines must have a name that ends in .scp."
             )
     root = _common_folder([path for path in paths if path.exists()] or paths) if paths else source

@@ -19,12 +19,16 @@ _DAMAGE = (
     KeyError,
     OSError,
 )  # what torch.load raises, by where it is cut
+_UNTRUSTED = (
+    "{} is damaged, or holds objects that could run code when loaded. "
+    "If you trust it, add `--weights_only false`."
+)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own stages a checkpoint in the system's temporary folder and then moves it.
 
-    From one file system to another that is a copy, and a kill during it leaves half a file in place of a whole.
+    Between file systems that is a copy, and a kill during it leaves half a file in place of a whole one.
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -45,10 +49,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         except FileNotFoundError:
             raise
         except pickle.UnpicklingError:
-            raise ValueError(
-                f"{path} is damaged, or holds objects that could run code when loaded. "
-                "If you trust it, add `--weights_only false`."
-            ) from None
+            raise ValueError(_UNTRUSTED.format(path)) from None
         except _DAMAGE as error:
             raise ValueError(f"{path} cannot be read as a checkpoint: {error}") from None
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
@@ -69,9 +70,7 @@ def latest_checkpoint(paths: Sequence[Path], *, weights_only: bool) -> Path:
         try:
             checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
         except pickle.UnpicklingError:  # passing over it would silently lose its steps
-            raise ValueError(
-                f"{path} holds objects that could run code when loaded. If you trust it, add `--weights_only false`."
-            ) from None
+            raise ValueError(_UNTRUSTED.format(path)) from None
         except _DAMAGE:
             rank_zero_warn(f"Passing over {path}, which cannot be read as a checkpoint.")
         else:

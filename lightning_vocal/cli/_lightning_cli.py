@@ -13,8 +13,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import lightning_vocal.strategies
 import lightning_vocal.vocoder  # noqa: F401 (a class that has been imported can be named without its path)
+from lightning_vocal import strategies
 from lightning_vocal.cli._checkpoints import AtomicCheckpointIO, is_url, latest_checkpoint
 from lightning_vocal.cli._run_folder import FORMAT_VERSION, save_config, saved_configs
 
@@ -41,7 +41,7 @@ def run(command: str, settings: list[str], folder: Path | None, *, resume: bool,
                 start = latest_checkpoint(checkpoints, weights_only=weights_only)
             elif resume and start is None:
                 rank_zero_info(f"{folder} holds no checkpoint yet, so training starts from the beginning.")
-            if not trainer.fast_dev_run:
+            if not cli.config.trainer.fast_dev_run:
                 stale = _files_to_replace(homes, folder, start, overwrite)
                 trainer.callbacks.append(_OpenRun(cli.dump(), folder, stale))  # type: ignore[attr-defined]
         getattr(trainer, command)(
@@ -78,6 +78,9 @@ class _CLI(LightningCLI):
         )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        name = self.config.trainer.strategy  # the parser leaves any string as one of Lightning's own names
+        if isinstance(name, str) and (name := name.rpartition(".")[2]) in strategies.__all__:
+            kwargs["strategy"] = getattr(strategies, name)()
         if self.folder is not None:
             kwargs["default_root_dir"] = self.folder
             if self.config.trainer.logger in (None, True):
@@ -95,7 +98,8 @@ class _CLI(LightningCLI):
 def _format_version(text: str | int) -> int:
     if int(text) > FORMAT_VERSION:
         raise SystemExit(  # the parser would reword any other error
-            f"The config has format {text}, and this release reads up to {FORMAT_VERSION}. Upgrade lightning-vocal."
+            f"The config has format {text}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-vocal."
         )
     return int(text)
 

@@ -1,4 +1,4 @@
-"""`fit`, `validate` and `test`: the run's folder is settled here, and every other option is LightningCLI's."""
+"""`fit`, `validate` and `test`: the run's folder is settled here; other options are LightningCLI's."""
 
 import argparse
 import sys
@@ -36,16 +36,18 @@ def main(argv: Sequence[str]) -> None:
 
         run(command, settings, args.folder, resume=args.resume, overwrite=args.overwrite)
     except (ValueError, OSError) as error:
-        if _involves_users_code(error):
-            raise
-        raise SystemExit(f"lightning-vocal {command}: {error}") from error
+        cause = _unwrapped(error)
+        if set(_packages(cause)) - _LIBRARIES - sys.stdlib_module_names:  # the user's code needs a traceback
+            raise cause from cause.__cause__
+        raise SystemExit(f"lightning-vocal {command}: {cause}") from error
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
     fitting = command == "fit"
+    options = "[--out DIR [--resume | --overwrite]]" if fitting else "[--run DIR]"
     parser = argparse.ArgumentParser(
         prog=f"lightning-vocal {command}",
-        usage=f"%(prog)s {'[--out DIR [--resume | --overwrite]]' if fitting else '[--run DIR]'} [SETTING ...]",
+        usage=f"%(prog)s {options} [SETTING ...]",
         description=f"Run Trainer.{command} on the bundled vocoder, or on your own module and data.",
         epilog=_SETTINGS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -88,12 +90,14 @@ def _saved_settings(command: str, args: argparse.Namespace, settings: Sequence[s
     return ["--config", str(configs[-1])]
 
 
-def _involves_users_code(error: BaseException | None) -> bool:
-    """Whether the traceback is worth showing: a message is all that is needed about a setting or a file."""
-    if error is None:
-        return False
-    packages = {
-        frame.f_globals.get("__name__", "").partition(".")[0]
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    }
-    return bool(packages - _LIBRARIES - sys.stdlib_module_names) or _involves_users_code(error.__cause__)
+def _unwrapped(error: BaseException) -> BaseException:
+    """What a constructor raised, without the pages that the parser adds for each class above it."""
+    while error.__cause__ is not None and _packages(error)[-1] == "jsonargparse":
+        error = error.__cause__
+    return error
+
+
+def _packages(error: BaseException) -> list[str]:
+    """The package of each frame that an error passed through, the one that raised it last."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]

@@ -31,7 +31,7 @@ class Augmentation:
         if random.random() >= self.pitch_shift_prob:
             return sample_rate
         rate = sample_rate / 2 ** (random.uniform(*self.pitch_shift_semitones) / 12)
-        return 50 * round(rate / 50)  # a round rate shares samples with the file's often, so reads stay short
+        return 50 * round(rate / 50)  # a round rate often meets the file's samples, so reads stay short
 
     def gain(self, audio: Tensor, random: np.random.Generator) -> float:
         """A factor that never raises `audio` past full scale, which a generator cannot follow."""
@@ -44,8 +44,8 @@ class Augmentation:
 class Crops(Dataset[dict[str, Tensor]]):
     """An endless sequence of crops, each of which follows from the seed and its position alone.
 
-    Every span is divided into slots of about a crop's length. A pass visits each slot once, in shuffled order,
-    and starts a crop somewhere in it.
+    Every span is divided into slots of about a crop's length. A lap visits each slot once, in shuffled
+    order, and starts a crop somewhere in it.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Clips(Dataset[dict[str, Any]]):
         }
 
     def collate(self, clips: list[dict[str, Any]]) -> dict[str, Any]:
-        """Pad with silence to the longest clip, and to a training crop, the least that a network must take."""
+        """Pad with silence to the longest clip, and to a crop, the least that a network must take."""
         frames = max(self.min_frames, *(clip["frames"] for clip in clips))
         return default_collate([self._pad(clip, frames - clip["frames"]) for clip in clips])
 

@@ -152,6 +152,7 @@ class SingingData(LightningDataModule):
     @cached_property
     def _checked(self) -> dict[str, list[Entry | str]]:
         """For each of "train", "val" and "test", every recording's entry or what is wrong with it."""
+        self._mel_spec = self.mel_spec  # the entries hold for this one, whatever module comes later
         found = {
             role: [] if paths is None else find_recordings(paths, missing_ok=True)
             for role, paths in self._sources.items()

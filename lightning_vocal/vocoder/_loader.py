@@ -51,14 +51,15 @@ class CropLoader:
     def _progress(self) -> tuple[int, int]:
         """How many batches have been trained on in all, and how many are left in this epoch.
 
-        The Trainer's counts come first. It does not restore a loader from every kind of checkpoint, and at an
-        epoch's end only it knows whether it will close that epoch or open the next. They are settled by the
-        time that it asks for a batch, which is when the body of `__iter__` starts.
+        The Trainer's counts come first. It does not restore a loader from every kind of checkpoint, and at
+        an epoch's end only it knows whether it will close that epoch or open the next. They are settled by
+        the time that it asks for a batch, which is when the body of `__iter__` starts.
         """
         if self._trainer is None or not self._trainer.training:
             return self._done, self._length - self._done % self._length
         counts = self._trainer.fit_loop.epoch_loop.batch_progress
-        done = counts.current.completed if self._trainer.overfit_batches else counts.total.completed
+        repeats = self._trainer.overfit_batches  # type: ignore[attr-defined]
+        done = counts.current.completed if repeats else counts.total.completed
         return done, int(min(self._length, self._trainer.num_training_batches)) - counts.current.completed
 
     def state_dict(self) -> dict[str, int]:
@@ -67,7 +68,7 @@ class CropLoader:
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise ValueError(
-                f"The checkpoint's data position has format {state['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSION}. Upgrade lightning-vocal."
+                f"The checkpoint's data position has format {state['format_version']}, and this release "
+                f"reads up to {FORMAT_VERSION}. Upgrade lightning-vocal."
             )
         self._done = state["batches"]

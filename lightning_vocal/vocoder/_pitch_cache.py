@@ -26,6 +26,7 @@ F0_RANGE = (65.0, 1400.0)
 _CHUNK_FRAMES = 8192  # tracked at once, so that memory does not grow with a file's length
 _CONTEXT_FRAMES = 64
 _MAX_THREADS = 8
+_MAX_PEAK = 32.0  # far above a hot mix, far below 16-bit integers that were saved as floats
 _SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # libsndfile's subtypes; FLAC's are PCM
 
 
@@ -67,7 +68,7 @@ class PitchCache:
 
     def entries(self, recordings: Sequence[Recording], *, progress: bool) -> dict[Recording, Entry | str]:
         """Each recording's entry, or what is wrong with it. Those not yet cached are analysed in parallel."""
-        results = {recording: self._look_up(recording) for recording in recordings}
+        results: dict[Recording, Entry | str | None] = {each: self._look_up(each) for each in recordings}
         if new := [recording for recording, result in results.items() if result is None]:
             with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
                 analysed = pool.map(self._analyse, new)
@@ -122,10 +123,12 @@ class PitchCache:
         return Entry(recording.name, str(audio_path), str(pitch_path), frames, digest)
 
     def _check(self, path: Path) -> tuple[str, int, bool]:
-        """Read all of a file. Return its digest, its length in frames, and whether it can be cropped in place."""
+        """Read all of a file. Return its digest, its frames, and whether it can be cropped in place."""
         with open_audio(path) as file:
             digest, samples = hashlib.sha256(str(file.samplerate).encode()), 0
             for block in read_blocks(file, path, file.samplerate):
+                if (peak := abs(block).max()) > _MAX_PEAK:
+                    raise ValueError(f"{path} has a sample of {peak:g}, where full scale is 1. Rescale it.")
                 digest.update(block.tobytes())
                 samples += len(block)
             frames = samples * self.mel_spec.sample_rate // (file.samplerate * self.mel_spec.hop_length)

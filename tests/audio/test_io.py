@@ -17,8 +17,9 @@ def tone(rate, seconds=0.5):
 
 @pytest.mark.parametrize(
     ("name", "subtype", "error"),
-    [("a.wav", "PCM_U8", 1e-2), ("a.WAV", "PCM_16", 1e-4), ("a.wav", "PCM_24", 1e-6), ("a.wav", "PCM_32", 1e-6),
-     ("a.wav", "FLOAT", 1e-6), ("a.wav", "DOUBLE", 1e-6), ("歌 1.flac", "PCM_24", 1e-6), ("a.aiff", "PCM_16", 1e-4),
+    [("a.wav", "PCM_U8", 1e-2), ("a.WAV", "PCM_16", 1e-4), ("a.wav", "PCM_24", 1e-6),
+     ("a.wav", "PCM_32", 1e-6), ("a.wav", "FLOAT", 1e-6), ("a.wav", "DOUBLE", 1e-6),
+     ("歌 1.flac", "PCM_24", 1e-6), ("a.aiff", "PCM_16", 1e-4),
      ("a.ogg", "VORBIS", 0.03), ("a.mp3", "MPEG_LAYER_III", 0.03)],
 )  # fmt: skip
 def test_every_format_gives_the_mean_of_its_channels(name, subtype, error, monkeypatch):

@@ -37,9 +37,16 @@ def test_awkward_names_can_be_written_side_by_side():
 
 def test_a_table_keeps_names_as_text_and_numbers_as_numbers():
     write_csv(
-        "t.csv", [{"name": "=1+1", "x": -1.5}, {"name": '歌,"\n', "y": 2}, {"name": "'=1+1"}, {"name": "@a"}]
+        "t.csv",
+        [
+            {"name": "=1+1", "x": -1.5},
+            {"name": '歌,"\n', "y": 2},
+            {"name": "'=1+1"},
+            {"name": "@a"},
+        ],
     )
     with Path("t.csv").open(encoding="utf-8", newline="") as file:
         assert list(csv.reader(file)) == [
-            ["name", "x", "y"], ["'=1+1", "-1.5", ""], ['歌,"\n', "", "2"], ["''=1+1", "", ""], ["'@a", "", ""],
+            ["name", "x", "y"], ["'=1+1", "-1.5", ""], ['歌,"\n', "", "2"],
+            ["''=1+1", "", ""], ["'@a", "", ""],
         ]  # fmt: skip

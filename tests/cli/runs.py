@@ -44,6 +44,8 @@ from lightning.pytorch import LightningModule
 class Mean(LightningModule):
     def __init__(self, lr: float = 0.1, broken: bool = False):
         super().__init__()
+        if lr < 0:
+            raise ValueError("my own check")
         self.save_hyperparameters()
         self.mean = torch.nn.Parameter(torch.zeros(()))
 

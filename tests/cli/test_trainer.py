@@ -120,7 +120,8 @@ def test_a_checkpoint_runs_no_code_unless_it_is_trusted():
     [
         ("fit -c vocoder.yaml --data.paths '[songs, bad.wav]'", r"bad\.wav cannot be read"),
         ("fit -c vocoder.yaml --data.mel_spec.n_mels 64", "sample_rate|n_mels"),
-        ("fit -c vocoder.yaml --data.batch_size 0", "batch_size must be at least 1"),
+        ("fit -c vocoder.yaml --data.batch_size 0", "fit: batch_size must be at least 1, not 0.$"),
+        ("fit -c vocoder.yaml --model.generator.mel_spec.n_mels 0", "fit: MelSpec.n_mels must be .*not 0.$"),
         ("fit -c vocoder.yaml --trainer.max_steps -5", "max_steps"),
         ("fit -c vocoder.yaml --ckpt_path gone.ckpt", r"gone\.ckpt"),
         ("fit -c vocoder.yaml --ckpt_path bad.wav", r"bad\.wav cannot be read as a checkpoint"),
@@ -141,6 +142,8 @@ def test_bad_input_ends_with_a_message(command, message):
 def test_an_error_in_a_users_code_keeps_its_traceback():
     with pytest.raises(ValueError, match="my own mistake"):
         run(f"fit {MINE} --model.broken true")
+    with pytest.raises(ValueError, match=r"^my own check$"):
+        run(f"fit {MINE} --model.lr -1")
 
 
 def test_a_config_saved_on_windows_is_the_same_config(capsys):
@@ -163,13 +166,16 @@ def test_help_needs_no_torch_and_the_long_help_has_the_trainer(capsys):
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [[Path(sys.executable).with_name("lightning-vocal")], [sys.executable, "-m", "lightning_vocal"]],
+    ("launcher", "strategy"),
+    [
+        ([Path(sys.executable).with_name("lightning-vocal")], "ddp"),
+        ([sys.executable, "-m", "lightning_vocal"], "GANDDPStrategy"),
+    ],
 )
-def test_ddp_starts_its_own_ranks_and_they_resume_together(launcher):
+def test_ddp_starts_its_own_ranks_and_they_resume_together(launcher, strategy):
     run(f"fit {MINE} --out run --trainer.max_epochs 1")
-    settings = "fit --out run --resume --trainer.devices 2 --trainer.strategy ddp --trainer.max_epochs 2"
+    settings = "fit --out run --resume --trainer.devices 2 --trainer.max_epochs 2 --trainer.strategy"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run([*launcher, *settings.split()], check=True, timeout=300, env=environment)
+    subprocess.run([*launcher, *settings.split(), strategy], check=True, timeout=300, env=environment)
     assert [float(Path(f"rank_{rank}").read_text()) for rank in (0, 1)] == pytest.approx([1 - 0.9**6] * 2)
     assert len(list(Path("run").glob("config*.yaml"))) == 2

@@ -1,13 +1,14 @@
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 
-from lightning_vocal.audio import load_audio
+from lightning_vocal.audio import MelSpec, load_audio
 from lightning_vocal.vocoder import SingingData
 from tests.audio.lists import FILES, FORMS, write_list
 from tests.vocoder.recordings import SPEC, write_tone, write_tones
@@ -144,6 +145,21 @@ def test_held_out_recordings_come_whole_in_bounded_and_padded_clips():
     assert not batch["audio"][short, 1280:].any() and not batch["f0"][short, 10:].any()
 
 
+def test_the_mel_is_the_modules_unless_the_data_was_set_up_without_one():
+    write_tones("songs", 2)
+    early, late = SingingData("songs"), SingingData("songs")
+    early.setup("fit")
+    early.trainer = late.trainer = SimpleNamespace(lightning_module=SimpleNamespace(mel_spec=SPEC))
+    assert (early.mel_spec, late.mel_spec) == (MelSpec(), SPEC)
+
+
+def test_the_example_in_the_manual():
+    write_tones("songs", 2)
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].split("```")[0], namespace := {})
+    assert namespace["batch"]["f0"].any()
+
+
 def test_all_bad_files_are_named_at_once_and_can_be_skipped():
     write_tones("songs", 3)
     expected = joined(singing().train_dataloader(), "audio")
@@ -151,8 +167,9 @@ def test_all_bad_files_are_named_at_once_and_can_be_skipped():
     Path("songs/phone.m4a").write_bytes(bytes(100))
     soundfile.write("songs/empty.wav", np.zeros(0), 16000)
     soundfile.write("songs/nan.wav", [0.0] * 9000 + [np.nan], 16000, "FLOAT")
+    soundfile.write("songs/loud.wav", [0.0, -32768.0], 16000, "FLOAT")
     Path("list.txt").write_text("gone.wav")
-    report = r"(?s)5 of the recordings.*empty\.wav.*gone\.wav.*nan\.wav.*phone\.m4a.*text\.wav"
+    report = r"(?s)6 of the recordings.*empty\.wav.*gone\.wav.*loud\.wav.*nan\.wav.*phone\.m4a.*text\.wav"
     with pytest.raises(ValueError, match=f"{report}.*skip_bad_files"):
         singing(["songs", "list.txt"]).setup("fit")
     with pytest.warns(UserWarning, match=report):
