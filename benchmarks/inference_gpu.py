@@ -1,4 +1,4 @@
-"""Both models on this GPU, in every configuration and beside plain PyTorch. Writes OUT/inference.{md,json}."""
+"""Both models on this GPU, in every configuration, beside plain PyTorch. Writes OUT/inference.{md,json}."""
 
 import json
 import statistics

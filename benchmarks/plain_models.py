@@ -87,7 +87,7 @@ class ResNet34(nn.Module):
         self.eval()
 
     def forward(self, fbank):
-        x = F.relu(self.bn1(self.conv1(fbank.mT[:, None])))
+        x = F.relu(self.bn1(self.conv1(fbank.transpose(1, 2)[:, None])))
         x = self.layer4(self.layer3(self.layer2(self.layer1(x)))).flatten(1, 2)
         return self.seg_1(torch.cat([x.mean(-1), x.std(-1)], -1))
 

@@ -113,7 +113,7 @@ class Model:
         return self.device.type == "cpu" and self.backend == "torch"
 
     def _op(self, op: _launch.Op, slot: str, *args: Any, exact: bool = False, **options: Any) -> Tensor:
-        """Run `op` on the backend. A kernel's result lives in the workspace's `slot`; `exact` forbids TF32."""
+        """Run `op`. A kernel's result goes to the workspace's `slot`. `exact` forbids TF32."""
         tf32 = self._tf32 and not exact
         if self.backend == "triton":
             return op.kernel(*args, **options, new=partial(self._runner.workspace.take, slot), tf32=tf32)

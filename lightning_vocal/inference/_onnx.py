@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Layer(NamedTuple):
-    """A node that has weights. A `MatMul` with the `Add` after it, or a `Gemm`, is a `Linear` as in PyTorch."""
+    """A node that has weights. A `MatMul` with the `Add` after it, or a `Gemm`, is PyTorch's `Linear`."""
 
     kind: str
     weights: list[Tensor]

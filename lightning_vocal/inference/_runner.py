@@ -14,7 +14,7 @@ MAX_GRAPHS = 16
 
 
 def plan(count: int, classes: Sequence[int]) -> list[tuple[slice, int]]:
-    """Cut `count` windows into batches, and give each the smallest of the ascending `classes` that holds it."""
+    """Cut `count` windows into batches, each with the smallest of the ascending `classes` that holds it."""
     batches = [slice(start, min(start + classes[-1], count)) for start in range(0, count, classes[-1])]
     return [(rows, next(size for size in classes if size >= rows.stop - rows.start)) for rows in batches]
 

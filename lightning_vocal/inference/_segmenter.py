@@ -147,7 +147,7 @@ class Segmenter(Model):
         )
 
     def _shared_sinc(self, audio: Tensor, step: int) -> Iterator[Tensor]:
-        """`_sinc` of each window from one convolution: normalizing a window only scales and shifts its part."""
+        """`_sinc` of each window from one convolution: a window's norm only scales and shifts its part."""
         weight, bias = self._layers["sinc"]
         filtered, gain = convolve(audio[None, :, None], weight, None, _SINC_STRIDE), weight.sum((1, 2))
         positions = (WINDOW_SAMPLES - weight.shape[1]) // _SINC_STRIDE + 1

@@ -54,7 +54,7 @@ def _from_state_dict(state: Tensors) -> Tensors:
 
 
 def _sinc_filters(low_hz: Tensor, band_hz: Tensor) -> Tensor:
-    """`(80, 1, 251)` from 40 learnt bands: Hamming-windowed band-passes, all the even ones and then the odd."""
+    """`(80, 1, 251)` from 40 learnt bands: Hamming-windowed band-passes, the even ones and then the odd."""
     low = 50 + low_hz.double().abs()
     high = (low + 50 + band_hz.double().abs()).clamp_max(SAMPLE_RATE / 2)
     time = (torch.arange(_TAPS, dtype=torch.float64) - _TAPS // 2) / SAMPLE_RATE

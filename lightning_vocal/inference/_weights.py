@@ -79,10 +79,8 @@ def _read(path: Path, architecture: Architecture) -> Tensors:
     if suffix != ".safetensors":
         return architecture.from_state_dict(_read_checkpoint(path))
     with safetensors.safe_open(path, "pt") as file:
-        metadata, tensors = (
-            file.metadata() or {},
-            {name: file.get_tensor(name).clone() for name in file.keys()},
-        )  # noqa: SIM118
+        metadata = file.metadata() or {}
+    tensors = safetensors.torch.load(path.read_bytes())  # not mapped: the file may be saved over
     if (model := metadata.get("lightning_vocal.model")) is None:
         return architecture.from_state_dict(tensors)
     if model != architecture.name:
@@ -137,9 +135,7 @@ def _download(repository: str) -> Path:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError as error:
-        raise ImportError(
-            f"To download {repository}, install lightning_vocal with its `pretrained` extra."
-        ) from error
+        raise ImportError(X) from error
     # A copy in the cache is used without asking the hub, so that a score's model never changes under a run.
     for name in _USUAL_NAMES:
         if isinstance(cached := try_to_load_from_cache(repository, name), str):
@@ -150,6 +146,6 @@ def _download(repository: str) -> Path:
         except (EntryNotFoundError, OSError) as error:
             failure = error
     raise OSError(
-        f"{repository} is not a local folder, and none of {', '.join(_USUAL_NAMES)} could be downloaded from the "
-        f"Hugging Face hub under that name: {failure}"
+        f"{repository} is not a local folder, and none of {', '.join(_USUAL_NAMES)} could be "
+        f"downloaded from the Hugging Face hub under that name: {failure}"
     ) from failure

@@ -25,7 +25,7 @@ def count_windows(samples: int, step: int) -> int:
 
 
 def stretch(audio: Tensor, windows: slice, step: int, device: torch.device) -> Tensor:
-    """The samples under consecutive `windows`, in float32 on `device`, with zeros past the recording's end."""
+    """The samples under consecutive `windows`, in float32 on `device`, with zeros past the end."""
     start, stop = windows.start * step, (windows.stop - 1) * step + WINDOW_SAMPLES
     part = audio[start:stop].to(device, torch.float32)
     return F.pad(part, (0, stop - start - len(part)))

@@ -31,7 +31,7 @@ def transform_weight(weight: Tensor) -> Tensor:
 
 
 def winograd(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`relu(conv(x) + bias + residual)` for one image `(1, height, width, channels)` and a transformed weight."""
+    """`relu(conv(x) + bias + residual)` for `(1, height, width, channels)` and a transformed weight."""
     _, height, width, channels = x.shape
     blocks = F.pad(x[0], (0, 0, 1, 1 + -width % 5, 1, 1 + -height % 5)).unfold(0, 7, 5).unfold(1, 7, 5)
     rows, columns = blocks.shape[:2]

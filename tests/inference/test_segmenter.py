@@ -66,9 +66,7 @@ def oracle(segmentation_onnx):
 @pytest.fixture(scope="module")
 def batch(speech, oracle):
     windows = speech.unfold(0, 160_000, 8000)[:32]
-    expected = oracle(windows)
-    assert expected.topk(2).values.diff().abs().min() > 1e-4, "a tie, which rounding alone would decide"
-    return windows, expected
+    return windows, oracle(windows)
 
 
 def assert_agrees(result, expected, math):

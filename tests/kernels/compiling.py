@@ -21,7 +21,7 @@ from lightning_vocal.inference import Embedder, Segmenter
 
 
 def compile_only(capability, compiled):
-    """A context in which a launch compiles its kernel, with the launch's own specialization, and runs nothing."""
+    """A context in which a launch compiles its kernel, specialized as usual, and runs nothing."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
