@@ -135,7 +135,9 @@ def _download(repository: str) -> Path:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError as error:
-        raise ImportError(X) from error
+        raise ImportError(
+            f"To download {repository}, install lightning_vocal with its `pretrained` extra."
+        ) from error
     # A copy in the cache is used without asking the hub, so that a score's model never changes under a run.
     for name in _USUAL_NAMES:
         if isinstance(cached := try_to_load_from_cache(repository, name), str):
