@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -114,7 +114,8 @@ def _vocoder(steps: int) -> SingingVocoder:
 @torch.no_grad()
 def _write_clips(vocoder: SingingVocoder, data: SingingData, out: Path) -> None:
     vocoder.eval()
-    for batch in islice(data.val_dataloader(), _MAX_CLIPS):
+    batches: Iterable[Any] = data.val_dataloader()
+    for batch in islice(batches, _MAX_CLIPS):
         for clip in vocoder.synthesize(batch):
             assert clip.name is not None and clip.reference is not None
             save_audio(safe_path(out / "generated", clip.name, ".wav"), clip.audio, clip.sample_rate)

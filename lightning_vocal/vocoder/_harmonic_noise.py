@@ -110,7 +110,7 @@ class HarmonicNoise(Generator):
 def _distances(hertz: Tensor, spec: MelSpec, bands: int) -> Tensor:
     """How many bands each frequency lies from each band's centre, `(len(hertz), bands)`."""
     place = torch.log1p(hertz / _WARP_HERTZ) / math.log1p(spec.sample_rate / 2 / _WARP_HERTZ)
-    return (place[:, None] * (bands - 1) - torch.arange(bands)).abs()
+    return (place[:, None] * (bands - 1) - torch.arange(bands, device=hertz.device)).abs()
 
 
 def _pooling(spec: MelSpec, bands: int) -> Tensor:

@@ -1,12 +1,17 @@
 """Weight normalization for the generators' and discriminators' convolutions."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FUNCTIONS = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.ConvTranspose1d: F.conv_transpose1d}
+_FUNCTIONS: dict[type, Callable[..., Tensor]] = {
+    nn.Conv1d: F.conv1d,
+    nn.Conv2d: F.conv2d,
+    nn.ConvTranspose1d: F.conv_transpose1d,
+}
 
 
 class WeightNormed(nn.Module):

@@ -116,6 +116,10 @@ class SingingVocoder(GANModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise ValueError(
+                f"precision={self.trainer.precision} would round f0 and audio. Use a -mixed one."
+            )
         data_mel = getattr(getattr(self.trainer, "datamodule", None), "mel_spec", None)
         if isinstance(data_mel, MelSpec):
             require_same_mel(self.mel_spec, "the generator", data_mel, "the data")

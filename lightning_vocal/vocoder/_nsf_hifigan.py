@@ -106,7 +106,7 @@ class NSFHiFiGAN(Generator):
         return phases.frac()
 
     def _render(self, mel: Tensor, f0: Tensor, phases: Tensor) -> Tensor:
-        source = self._source(f0, phases).to(mel.dtype)
+        source = self._source(f0, phases, mel.dtype)
         x = self.conv_pre(mel)
         if self.stochastic and self.hidden_noise:
             x = x + self.hidden_noise * torch.randn_like(x)
@@ -128,19 +128,18 @@ class NSFHiFiGAN(Generator):
         glide = step.diff(dim=1, append=step[:, -1:])
         return step * samples + 0.5 * glide * samples * (samples - 1) / self.source_hop
 
-    def _source(self, f0: Tensor, phases: Tensor) -> Tensor:
+    def _source(self, f0: Tensor, phases: Tensor, dtype: torch.dtype) -> Tensor:
         """The excitation, `(batch, 1, frames * source_hop)`."""
         cycles = self._cycles(f0, torch.arange(1, self.source_hop + 1, device=f0.device))[:, None]
         harmonics = torch.arange(1, phases.shape[1] + 1, device=f0.device)[:, None, None]
         sines = torch.sin(2 * math.pi * (phases[..., None] + harmonics * cycles))
         if self.mini:
-            return sines.flatten(2)
+            return sines.flatten(2).to(dtype)
         voiced = f0[:, None, :, None] > 0
         sines = _SINE_LEVEL * voiced * sines
         if self.stochastic:
             sines += torch.where(voiced, _VOICED_NOISE, _UNVOICED_NOISE) * torch.randn_like(sines)
-        mix = self.m_source["l_linear"]
-        return torch.tanh(mix(sines.flatten(2).mT.to(mix.weight.dtype))).mT
+        return torch.tanh(self.m_source["l_linear"](sines.flatten(2).mT.to(dtype))).mT
 
     def _reach(self) -> int:
         """An upper bound on the receptive field to one side, in frames."""

@@ -1,6 +1,7 @@
 """The `config.json` that openvpi's tools keep beside a vocoder's weights."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ def read_config(path: Path) -> tuple[MelSpec, dict[str, Any]]:
             "pitch_controllable": _flag(config, "pc_aug"),
             "hidden_noise": _numbers(config.get("noise_sigma") or 0, "noise_sigma"),
         }
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not the config of an NSF-HiFiGAN: {error}") from None
 
@@ -88,8 +91,8 @@ def _numbers(value: Any, key: str) -> Any:
     """A number or nested lists of them, with 512.0 as 512."""
     if isinstance(value, list):
         return [_numbers(item, key) for item in value]
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise ValueError(f"{key} must be numeric, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"{key} must be a finite number, not {value!r}")
     return int(value) if float(value).is_integer() else value
 
 

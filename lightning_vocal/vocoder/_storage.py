@@ -121,7 +121,7 @@ def _read(given: StrPath) -> _Stored:
 
 
 def _find_weights(path: Path) -> Path:
-    """`path`, or the one file of weights in that folder or, as archives unpack, in its only subfolder."""
+    """`path`, or the one file of weights in it, in a run's checkpoints or in an unpacked archive."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_file():
@@ -135,8 +135,9 @@ def _find_weights(path: Path) -> Path:
     ]
     if len(found) > 1:
         raise ValueError(f"{path} holds several models; name one of {', '.join(f.name for f in found)}.")
-    if not found and len(folders) == 1 and not folders[0].is_symlink():
-        return _find_weights(folders[0])
+    inner = [folder for folder in folders if folder.name == "checkpoints" or len(folders) == 1]
+    if not found and inner:
+        return _find_weights(inner[0])
     if not found:
         raise ValueError(f"{path} holds no PyTorch weights (model.ckpt, model, *.ckpt, *.pt, *.safetensors).")
     return found[0]
@@ -162,10 +163,7 @@ def _deserialize(path: Path) -> dict[str, Any]:
 def _generator_weights(contents: Mapping[str, Any]) -> dict[str, Tensor]:
     if isinstance(contents.get("generator"), Mapping):
         return dict(contents["generator"])
-    if ENTRY in contents:
-        return generator_state(contents, ema=True)
-    state = contents.get("state_dict", {})  # openvpi's own training checkpoint
-    return {key.removeprefix("generator."): state[key] for key in state if key.startswith("generator.")}
+    return generator_state(contents, ema=True) if "state_dict" in contents else {}
 
 
 def _load_weights(generator: nn.Module, stored: _Stored) -> None:

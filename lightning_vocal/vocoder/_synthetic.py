@@ -56,8 +56,8 @@ def _perform(choose: random.Random, steps: int) -> tuple[Tensor, Tensor, Tensor,
         degree = min(max(degree + choose.choice((-2, -1, -1, 1, 1, 2)), 0), len(_SCALE) - 1)
         vowel, loudness = choose.choice(_VOWELS), choose.uniform(0.5, 1.0)
         for step in range(round(choose.choice((0.25, 0.25, 0.5, 0.9)) * _CONTROL_RATE)):
-            depth = min(step / (0.4 * _CONTROL_RATE), 1.0)  # vibrato grows as a note is held
-            rows.append((tonic + _SCALE[degree], depth, loudness, *vowel))
+            growth = min(step / (0.4 * _CONTROL_RATE), 1.0)  # vibrato grows as a note is held
+            rows.append((tonic + _SCALE[degree], growth, loudness, *vowel))
     controls = torch.tensor(rows[:steps], dtype=torch.float32).T
     controls = F.avg_pool1d(controls, 13, stride=1, padding=6, count_include_pad=False)  # legato
     note, depth, level, formants = controls[0], controls[1], controls[2], controls[3:]

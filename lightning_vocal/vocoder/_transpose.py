@@ -23,7 +23,7 @@ def transpose_mel(mel: Tensor, f0: Tensor, ratio: float, spec: MelSpec) -> Tenso
 def bin_centres(spec: MelSpec) -> Tensor:
     """Each mel bin's mean frequency in Hz, `(bins,)`. A bin too narrow to hold any takes the one before."""
     filters = spec.filters()
-    hertz = torch.fft.rfftfreq(spec.n_fft, 1 / spec.sample_rate)
+    hertz = torch.fft.rfftfreq(spec.n_fft, 1 / spec.sample_rate, device=filters.device)
     return (filters @ hertz / filters.sum(1).clamp(min=1e-12)).cummax(0).values
 
 

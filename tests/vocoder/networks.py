@@ -45,8 +45,8 @@ def inputs(generator, frames, batch=1):
     return torch.stack([item["mel"] for item in items]), torch.stack([item["f0"] for item in items])
 
 
-def loaders(frames=32, batch_size=2, items=4):
+def loaders(frames=32, batches=2):
     """Training and validation loaders."""
-    train = [phrase(seed, frames) for seed in range(items)]
+    train = [phrase(seed, frames) for seed in range(4)]
     val = [phrase(100 + seed, 48) | {"name": f"phrase {seed}", "frames": 48} for seed in range(2)]
-    return torch.utils.data.DataLoader(train, batch_size), torch.utils.data.DataLoader(val)
+    return torch.utils.data.DataLoader((train * batches)[: 2 * batches], 2), torch.utils.data.DataLoader(val)

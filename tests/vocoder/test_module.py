@@ -133,6 +133,11 @@ def test_data_with_another_mel_is_refused():
         trainer(max_steps=1).fit(vocoder(), data)
 
 
+def test_true_half_precision_is_refused():
+    with pytest.raises(ValueError, match="bf16-true would round f0"):
+        trainer(max_steps=1, precision="bf16-true").fit(vocoder(), loaders(frames=8)[0])
+
+
 class OwnGenerator(nn.Module):
     mel_spec = MelSpec()
 
@@ -165,7 +170,7 @@ def train_in_mixed_precision(module, steps, **options):
     """Check that both networks moved and that nothing overflowed; return the first and last validation."""
     before = copy.deepcopy(module.state_dict())
     validation = SVSValidation(metrics=[MelDistance(), PitchAccuracy(align="none")], on_error="raise")
-    run, (train, val) = trainer(max_steps=steps, callbacks=[validation], **options), loaders(items=8)
+    run, (train, val) = trainer(max_steps=steps, callbacks=[validation], **options), loaders(batches=steps)
     (first,) = run.validate(module, val, verbose=False)
     run.fit(module, train)
     (last,) = run.validate(module, val, verbose=False)

@@ -124,7 +124,8 @@ def test_openvpis_fine_tuning_checkpoint_warm_starts_a_generator_that_is_given(e
     [
         ({"hop_size": 256}, "hop_length is 256"),
         ({"hop_size": ...}, "config.json.*lacks hop_size"),
-        ({"fmin": "low"}, "config.json.*fmin must be numeric"),
+        ({"fmin": "low"}, "config.json.*fmin must be a finite number"),
+        ({"noise_sigma": float("nan")}, "noise_sigma must be a finite number"),
         ({"mini_nsf": "false"}, "mini_nsf must be true or false"),
         ({"upsample_initial_channel": 64}, r"conv_pre.bias has the shape \(32,\), not \(64,\)"),
         ({"mini_nsf": True}, "source_conv.weight is missing"),
