@@ -4,13 +4,27 @@ from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.init import _materialize_distributed_module
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook, _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer import call
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
+
+def callbacks_of(trainer: Any) -> list[Callback]:
+    return trainer.callbacks
+
+
+def put_callback_first(trainer: Any, callback: Callback) -> None:
+    """Add a callback unless its class is there. The list is replaced, as a hook may be going through it."""
+    if not any(isinstance(each, type(callback)) for each in trainer.callbacks):
+        trainer.callbacks = [callback, *trainer.callbacks]
+
+
+def drop_callback(trainer: Any, callback: Callback) -> None:
+    trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
 
 def count_update(trainer: Trainer) -> None:
@@ -98,11 +112,11 @@ def ddp_options(strategy: DDPStrategy) -> dict[str, Any]:
 
 
 def wrap_in_ddp(strategy: DDPStrategy, module: nn.Module) -> DistributedDataParallel:
-    """Wrap a module with the strategy's options and communication hook."""
+    """Wrap one of several networks, with the strategy's options and communication hook."""
+    if strategy._ddp_comm_state is not None:  # PowerSGD's, for one, is keyed by the index of the bucket
+        raise ValueError("One ddp_comm_state cannot serve two networks. Use Lightning's DDPStrategy for it.")
     wrapper = strategy._setup_model(module)
-    _register_ddp_comm_hook(
-        wrapper, strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
-    )
+    _register_ddp_comm_hook(wrapper, None, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper)
     return wrapper
 
 

@@ -1,37 +1,38 @@
 """Ending a training epoch on every rank when the rank with the fewest batches ends it."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_vocal.distributed._lightning_training import set_last_batch, uncount_batch
+from lightning_vocal.distributed._lightning_training import put_callback_first, set_last_batch, uncount_batch
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 
 
-def agree_on_batch(trainer: Trainer) -> None:
-    """Call in `on_train_batch_start`: the batch is the last on all ranks if it is on any."""
-    if trainer.world_size == 1:
-        return
-    supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
-    if supply != _MORE_BATCHES:
-        set_last_batch(trainer)
-    if supply == _NO_BATCH:
-        uncount_batch(trainer)
-        if trainer.fit_loop.batch_idx < 0:
-            raise RuntimeError("The training loader is empty on another rank, so no rank can train.")
-        raise StopIteration  # what Lightning's epoch loop gets from a loader that has run out
+def keep_lockstep(trainer: Trainer) -> None:
+    """Call before training starts; a second call does nothing."""
+    if trainer.world_size > 1:
+        put_callback_first(trainer, _Lockstep())
 
 
-def agree_on_epoch_end(trainer: Trainer) -> None:
-    """Call in `on_train_epoch_end`: tell the others if this rank's loader ran out unannounced.
+class _Lockstep(Callback):
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
+        if supply != _MORE_BATCHES:
+            set_last_batch(trainer)
+        if supply == _NO_BATCH:
+            uncount_batch(trainer)
+            if trainer.fit_loop.batch_idx < 0:
+                raise RuntimeError("The training loader is empty on another rank, so no rank can train.")
+            raise StopIteration  # what Lightning's epoch loop gets from a loader that has run out
 
-    That happens when it is empty, or shorter than its own length or than `limit_train_batches`.
-    """
-    if trainer.world_size > 1 and not trainer.is_last_batch and not was_stopped(trainer):
-        _least(trainer, _NO_BATCH)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A loader that is empty, or shorter than its length or `limit_train_batches`, has no last batch.
+        if not trainer.is_last_batch and not was_stopped(trainer):
+            _least(trainer, _NO_BATCH)
 
 
 def was_stopped(trainer: Trainer) -> bool:

@@ -13,11 +13,6 @@ def broadcast_from_rank_zero(tensors: list[Tensor]) -> None:
         dist._broadcast_coalesced(dist.group.WORLD, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
 def scale_each(tensors: list[Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)

@@ -1,12 +1,11 @@
 """Keeping buffers, such as BatchNorm's statistics, finite and equal across ranks."""
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from lightning_vocal.distributed._lightning_training import ddp_options
-from lightning_vocal.distributed._torch_training import broadcast_from_rank_zero, copy_each
+from lightning_vocal.distributed._torch_training import broadcast_from_rank_zero
 
 
 class Buffers:
@@ -19,9 +18,7 @@ class Buffers:
         self._saved: list[Tensor] = []
 
     def save(self) -> None:
-        buffers = self._current()
-        self._saved = [torch.empty_like(buffer) for buffer in buffers]
-        copy_each(self._saved, buffers)
+        self._saved = [buffer.clone() for buffer in self._current()]
 
     def repair(self) -> None:
         """Undo what a skipped batch did to running statistics, which would otherwise stay NaN for ever."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vocal.distributed._shards import laid_out_like, local, whole
-from lightning_vocal.distributed._torch_training import copy_each, lerp_each
+from lightning_vocal.distributed._torch_training import lerp_each
 
 
 def uncompiled(name: str) -> str:
@@ -40,17 +40,21 @@ class EMA:
         pairs = zip(self._parameters, self._local_averages, strict=True)
         lerp_each(self._local_averages, [local(weight).to(mean.dtype) for weight, mean in pairs], 1 - decay)
 
+    # Evaluation may run in inference mode. What is made there cannot be used in training afterwards.
+    @torch.inference_mode(False)
     def apply(self, network: nn.Module) -> None:
         """Put the averages into the network until `restore`."""
         if self and not self.applied:
             parameters, averages = self._pair_with(network)
-            weights = [local(parameter) for parameter in parameters]
-            self._training_weights = [weight.clone() for weight in weights]
-            copy_each(weights, averages)
+            self._training_weights = [local(parameter).clone() for parameter in parameters]
+            for parameter, average in zip(parameters, averages, strict=True):
+                local(parameter).copy_(average)
 
+    @torch.inference_mode(False)
     def restore(self, network: nn.Module) -> None:
         if self._training_weights is not None:
-            copy_each([local(parameter) for parameter in network.parameters()], self._training_weights)
+            for parameter, weight in zip(network.parameters(), self._training_weights, strict=True):
+                local(parameter).copy_(weight)
             self._training_weights = None
 
     def state_dict(self, network: nn.Module) -> dict[str, Tensor]:
@@ -67,8 +71,6 @@ class EMA:
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._averages = {name: average.clone() for name, average in state.items()}
 
-    # Averages first moved during `trainer.validate` must stay usable in training.
-    @torch.inference_mode(False)
     def _pair_with(self, network: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
         """Return the parameters and this rank's part of their averages."""
         parameters: list[Tensor] = []

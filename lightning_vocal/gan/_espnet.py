@@ -1,18 +1,19 @@
 """ESPnetGANModule: GANModule's loop around an unchanged ESPnet GAN model."""
 
+import datetime
 import os
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_vocal.distributed._shards import local
-from lightning_vocal.distributed._torch_training import copy_each, scale_each
+from lightning_vocal.distributed._torch_training import scale_each
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._losses import Losses, detach
 from lightning_vocal.gan._module import GANModule
@@ -55,18 +56,27 @@ class ESPnetGANModule(GANModule):
             vars(self)[name] = network
         self.model = model
         self._clip_whole_model = clip_whole_model
-        self._caches = [vars(module) for module in model.modules() if _CACHE in vars(module)]
+        self._cachers = [m for m in model.modules() if hasattr(m, _CACHE) and owners[0] in m.modules()]
 
     def load_espnet_weights(self, path: str | os.PathLike[str]) -> None:
         """Load the weights in ESPnet's `checkpoint.pth` or `<N>epoch.pth`, without running any code."""
         try:
             with torch.serialization.safe_globals(_reporter_types()):
                 state = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            state = state["model"] if "optimizers" in state else state
+            shapes = {key: value.shape for key, value in state.items()}
+        except OSError:
+            raise
+        except Exception as error:  # the unpickler raises whatever a foreign file's bytes lead it to
             raise ValueError(
-                f"{path} is not an ESPnet checkpoint that can be read without running code."
+                f"{path} is not an ESPnet checkpoint that loads without running code."
             ) from error
-        self.model.load_state_dict(state["model"] if "optimizers" in state else state)
+        expected = {key: value.shape for key, value in self.model.state_dict().items()}
+        if different := sorted({key for key, _ in shapes.items() ^ expected.items()}):
+            raise ValueError(
+                f"{path} is for another model: {len(different)} weights differ, first {different[0]}."
+            )
+        self.model.load_state_dict(state)
         self._run.ema.load_state_dict({})
 
     def batch_weight(self, batch: Any) -> float | Tensor:
@@ -82,12 +92,12 @@ class ESPnetGANModule(GANModule):
 
     def _forward(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
         # Each batch carries its own cache, so a skipped turn or an accumulation can never leave a stale one.
-        for cache, kept in zip(self._caches, item.fake or [None] * len(self._caches), strict=True):
-            cache[_CACHE] = kept
+        for module, kept in zip(self._cachers, item.fake or [None] * len(self._cachers), strict=True):
+            setattr(module, _CACHE, kept)
         output = self.model(forward_generator=turn == "generator", **_inputs(item.batch))
-        made = [cache[_CACHE] for cache in self._caches]
-        for cache in self._caches:
-            cache[_CACHE] = None
+        made = [getattr(module, _CACHE) for module in self._cachers]
+        for module in self._cachers:
+            setattr(module, _CACHE, None)
         item.fake = detach(made) if turn == "generator" else made if keep_graph else None
         return _read_output(output, turn)
 
@@ -102,13 +112,14 @@ class ESPnetGANModule(GANModule):
     def _step(self, learner: Learner, weight: float) -> bool:
         if not self._clip_whole_model:
             return super()._step(learner, weight)
+        # Neither GANDDPStrategy nor the scaler touches the other network's gradients, which count here.
         own = set(learner.parameters)
         leaked = [p.grad for p in learner.clipped if p.grad is not None and p not in own]
         if leaked and self.trainer.world_size > 1 and not isinstance(leaked[0], DTensor):
             flat = torch.cat([gradient.flatten() for gradient in leaked]) / self.trainer.world_size
             dist.all_reduce(flat)
-            parts = flat.split([gradient.numel() for gradient in leaked])
-            copy_each(leaked, [part.view_as(gradient) for part, gradient in zip(parts, leaked, strict=True)])
+            for gradient, part in zip(leaked, flat.split([each.numel() for each in leaked]), strict=True):
+                gradient.copy_(part.view_as(gradient))
         if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
             scale_each([local(gradient) for gradient in leaked], 1 / scaler.get_scale())
         stepped = super()._step(learner, weight)
@@ -145,10 +156,6 @@ def _read_output(output: object, turn: str) -> Losses:
 
 def _reporter_types() -> list[Any]:
     """The plain values, besides tensors, in the reporter's part of `checkpoint.pth`."""
-    import datetime
-
-    import numpy as np
-
     scalar = np.float64().__reduce__()[0]
     scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]  # NumPy 1 and 2
     return [datetime.timedelta, np.dtype, *scalars, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from lightning_vocal.distributed._fsdp import reshard
-from lightning_vocal.distributed._lightning_training import set_logger_step
+from lightning_vocal.distributed._lightning_training import callbacks_of, set_logger_step
 from lightning_vocal.gan._buffers import Buffers
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._losses import Losses, detach, weigh
@@ -131,7 +131,7 @@ class GANModule(LightningModule):
         # Batches wait until their group is whole. So the second turn meets the first network already
         # updated, as it would on one large batch, and no gradient has to outlive a training_step.
         run = self._run
-        run.waiting.append(Waiting(batch))
+        run.waiting.append(self._waiting(batch))
         if len(run.waiting) == self._options.accumulate_batches or self.trainer.is_last_batch:
             self._update(list(run.waiting))
             run.record_update(self.trainer)
@@ -176,7 +176,7 @@ class GANModule(LightningModule):
         else:
             item.fake = fake if keep_graph else None
             named = self.discriminator_loss(item.batch, detach(fake))
-        return weigh(named, self._options.loss_weights, self._weight(item.batch), f"{turn}_loss")
+        return weigh(named, self._options.loss_weights, item.weight, f"{turn}_loss")
 
     def _step(self, learner: Learner, weight: float) -> bool:
         stepped, report = learner.step(weight)
@@ -205,14 +205,14 @@ class GANModule(LightningModule):
         turns = ["generator", "discriminator"]
         return turns if self._options.generator_first else turns[::-1]
 
-    def _weight(self, batch: Any) -> float:
+    def _waiting(self, batch: Any) -> Waiting:
         weight = float(self.batch_weight(batch))
         if not 0 <= weight < math.inf:
             raise ValueError(f"batch_weight must return a finite number, 0 or more, not {weight}.")
-        return weight
+        return Waiting(batch, weight)
 
     def _total_weight(self, group: list[Waiting]) -> float:
-        weight = sum(self._weight(item.batch) for item in group)
+        weight = sum(item.weight for item in group)
         if self.trainer.world_size == 1:
             return weight
         total = torch.tensor(weight, dtype=torch.float64, device=self.device)
@@ -222,7 +222,7 @@ class GANModule(LightningModule):
     @torch.no_grad()
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, for SVSValidation."""
-        item, outputs = Waiting(batch), dict[str, Any]()
+        item, outputs = self._waiting(batch), dict[str, Any]()
         for turn in self._turns():
             losses = self._forward(turn, item, keep_graph=True)
             for name, loss in losses.named.items():
@@ -235,10 +235,10 @@ class GANModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """An override must return these too."""
         refuse_trainer_options(self.trainer)
-        return [] if self._run in self.trainer.callbacks else [self._run]  # type: ignore[attr-defined]
+        return [] if self._run in callbacks_of(self.trainer) else [self._run]
 
     def configure_optimizers(self) -> Any:
-        if self._run not in self.trainer.callbacks:  # type: ignore[attr-defined]
+        if self._run not in callbacks_of(self.trainer):
             raise TypeError("configure_callbacks must also return what super().configure_callbacks() does.")
         networks = {"generator": self.generator, "discriminator": self.discriminator}
         self._run.learners = {name: Learner(name, net, self, self._options) for name, net in networks.items()}

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_vocal.distributed._lightning_training import ddp_options, saves_by_the_clock
+from lightning_vocal.distributed._lightning_training import callbacks_of, ddp_options, saves_by_the_clock
 
 MakeOptimizer = Callable[[Iterable], Optimizer]
 MakeScheduler = Callable[[Optimizer], LRScheduler]
@@ -96,7 +96,7 @@ def prepare_trainer(trainer: Trainer) -> None:
             raise ValueError("static_graph cannot be used with a GANModule: each turn has its own graph.")
         if not getattr(strategy, "reduces_by_turn", False):
             ddp_options(strategy)["find_unused_parameters"] = True  # each turn leaves one network unused
-    if any(map(saves_by_the_clock, trainer.callbacks)):
+    if any(map(saves_by_the_clock, callbacks_of(trainer))):
         rank_zero_warn(
             "ModelCheckpoint(train_time_interval=...) never saves under manual optimization, which GANModule "
             "uses. Give it every_n_train_steps."

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_vocal.distributed import _lightning_training as lightning
-from lightning_vocal.distributed._lockstep import agree_on_batch, agree_on_epoch_end, was_stopped
+from lightning_vocal.distributed._lockstep import keep_lockstep, was_stopped
 from lightning_vocal.gan._checkpoint import KEY, VERSION, Progress, random_state, read_entry, set_random_state
 from lightning_vocal.gan._ema import EMA, uncompiled
 from lightning_vocal.gan._learner import Learner
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Waiting:
-    """A batch of the coming update, and what its first turn generated, if that was kept."""
+    """A batch of the coming update, its weight, and what its first turn generated, if that was kept."""
 
     batch: Any
+    weight: float
     fake: Any = None
 
 
@@ -49,10 +50,11 @@ class Run(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if pl_module is not self.module:  # the Trainer has gone on to another module
-            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+            lightning.drop_callback(trainer, self)
         elif stage == "fit":
             self._loaded, self._random = {}, {}
             prepare_trainer(trainer)
+            keep_lockstep(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if any(learner.plateau for learner in self.learners.values()) and not (
@@ -93,10 +95,6 @@ class Run(Callback):
         if same_ranks:
             set_random_state(state["random"], self.module.device)
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
-        if not getattr(trainer.strategy, "keeps_lockstep", False):
-            agree_on_batch(trainer)
-
     def record_turn(self, trainer: Trainer, name: str, stepped: bool, report: dict[str, float]) -> None:
         """Count a turn that was skipped, and add the count to its report."""
         skipped = self.progress.skipped_steps
@@ -111,7 +109,7 @@ class Run(Callback):
     def record_update(self, trainer: Trainer) -> None:
         """Called inside `training_step`, so that a checkpoint of this batch has all that follows from it."""
         loop, progress = trainer.fit_loop, self.progress
-        self.waiting.clear()
+        self.waiting, self._random = [], {}
         progress.epoch, progress.epoch_done = trainer.current_epoch, False
         progress.batch, progress.batches = loop.batch_idx + 1, loop.total_batch_idx + 1
         lightning.count_update(trainer)
@@ -121,8 +119,6 @@ class Run(Callback):
         self._place_bookmark(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not getattr(trainer.strategy, "keeps_lockstep", False):
-            agree_on_epoch_end(trainer)
         progress = self.progress
         updated = progress.batch > 0 and progress.epoch == trainer.current_epoch
         if updated and not progress.epoch_done and not was_stopped(trainer):  # it ended unannounced
@@ -142,9 +138,8 @@ class Run(Callback):
             learner.step_scheduler("epoch")
 
     def _started_learners(self) -> list[Learner]:
-        """The discriminator's schedule waits for the end of the warm-up."""
-        warming_up = self.step <= self.options.discriminator_start_step
-        return [self.learners["generator"]] if warming_up else list(self.learners.values())
+        """A schedule waits until its network has had a turn: the discriminator's, for the warm-up."""
+        return [learner for name, learner in self.learners.items() if name in self.progress.finite_at]
 
     def _start_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluation.enter_context(self.module.ema_weights())
@@ -204,7 +199,7 @@ class Run(Callback):
             checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
             self.ema.apply(generator)
         if checkpoint.get("optimizer_states"):
-            state = self._bookmark if self.waiting else self._rank_state(trainer)
+            state = (self.waiting and self._bookmark) or self._rank_state(trainer)
             ranks = [state]
             if trainer.world_size > 1 and not trainer.interrupted:  # after an error, this rank may be alone
                 ranks *= trainer.world_size

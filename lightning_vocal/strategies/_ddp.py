@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_vocal.distributed._lightning_training import copy_state_from_rank_zero, wrap_in_ddp
+from lightning_vocal.distributed._lockstep import keep_lockstep
 from lightning_vocal.gan import GANModule
 
 
@@ -20,12 +22,16 @@ class GANDDPStrategy(DDPStrategy):
     is needed only if a network has parameters that its own loss does not always reach.
     """
 
-    reduces_by_turn = True
+    reduces_by_turn = True  # so GANModule leaves `find_unused_parameters` as it was given
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Never called, and never put in the module: each is kept for its reducer's hooks on the parameters.
         self._wrappers: dict[str | None, DistributedDataParallel] = {}
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        keep_lockstep(trainer)
 
     def configure_ddp(self) -> None:
         module = self.model

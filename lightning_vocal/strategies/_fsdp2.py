@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_vocal.callbacks import FSDPReshard
 from lightning_vocal.distributed import _lightning_training as lightning
 from lightning_vocal.distributed._fsdp import reshard
-from lightning_vocal.distributed._lockstep import agree_on_batch, agree_on_epoch_end
+from lightning_vocal.distributed._lockstep import keep_lockstep
 from lightning_vocal.distributed._shards import laid_out_like, whole
 from lightning_vocal.distributed._torch_training import broadcast_from_rank_zero
 
@@ -30,8 +30,6 @@ class FSDP2Strategy(ModelParallelStrategy):
         process_group_backend: "nccl" or "gloo"; by default, the one for the device.
         timeout: How long a collective may wait.
     """
-
-    keeps_lockstep = True
 
     def __init__(
         self,
@@ -70,9 +68,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        for kind in (_Lockstep, FSDPReshard):
-            if not any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-                trainer.callbacks.insert(0, kind())  # type: ignore[attr-defined]
+        lightning.put_callback_first(trainer, FSDPReshard())
+        keep_lockstep(trainer)
 
     def _shard(self, module: LightningModule) -> None:
         mesh = self.device_mesh["data_parallel"]
@@ -148,14 +145,6 @@ class FSDP2Strategy(ModelParallelStrategy):
                     if isinstance(value, Tensor) and value.shape == parameters[index].shape:
                         values[key] = laid_out_like(value, parameters[index])
             optimizer.load_state_dict(state)
-
-
-class _Lockstep(Callback):
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
-        agree_on_batch(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        agree_on_epoch_end(trainer)
 
 
 def _networks(module: nn.Module) -> list[nn.Module]:

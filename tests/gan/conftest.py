@@ -1,4 +1,6 @@
+import os
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -6,3 +8,9 @@ import pytest
 @pytest.fixture(autouse=True)
 def without_lightnings_advice():
     warnings.filterwarnings("ignore", ".*(val_dataloader|many workers|LeafSpec|logging interval).*")
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed_left_behind():
+    with mock.patch.dict(os.environ):  # `seed_everything` writes there, and later Trainers read it
+        yield

@@ -1,5 +1,6 @@
 from collections import namedtuple
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -397,8 +398,6 @@ def test_trainer_options_that_cannot_work_name_ours(option, ours):
 
 
 def test_checkpoints_by_the_clock_are_warned_of_while_lightning_never_saves_them(tmp_path):
-    from datetime import timedelta
-
     saver = ModelCheckpoint(tmp_path / "saved", train_time_interval=timedelta(microseconds=1))
     with pytest.warns(UserWarning, match="train_time_interval"):
         fit(Toy(), batches([2] * 3), callbacks=saver, enable_checkpointing=True)

@@ -1,0 +1,1 @@
+from tests.gan.conftest import without_lightnings_advice  # noqa: F401

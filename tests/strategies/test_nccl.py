@@ -1,0 +1,73 @@
+"""Both strategies on NCCL, with the one GPU that a test machine has."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_vocal import VarianceMonitor, compute_var
+from tests.gan.test_precision import mixed
+from tests.gan.toys import (
+    SGD,
+    Loader,
+    Toy,
+    assert_close,
+    batches,
+    fit,
+    join,
+    make_trainer,
+    plain_loop,
+    weights,
+)
+from tests.strategies.test_training import STRATEGIES
+
+pytestmark = pytest.mark.gpu
+DEVICE, BACKEND = "cuda", "nccl"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def on_gpu(strategy):
+    return {"accelerator": DEVICE, "strategy": "ddp" if strategy == "auto" else STRATEGIES[strategy]()}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "precision", "tolerance"),
+    [
+        *((strategy, "32-true", 1e-5) for strategy in STRATEGIES),
+        *((strategy, "bf16-mixed", 3e-3) for strategy in STRATEGIES),
+        ("gan_ddp", "16-mixed", 3e-4),
+    ],
+)
+@pytest.mark.parametrize("generator_first", [False, True])
+def test_validating_training_and_resuming(tmp_path, strategy, precision, tolerance, generator_first):
+    data, path = batches([2, 5] * 4), tmp_path / "half.ckpt"
+    options = {"optimizer": SGD, "max_grad_norm": 0.3, "generator_first": generator_first}
+
+    def trainer_options():
+        chosen = mixed(DEVICE) if precision == "16-mixed" else {"precision": precision}
+        return chosen | on_gpu(strategy)
+
+    first, second = (Toy(accumulate_batches=2, ema_decay=0.5, **options) for _ in range(2))
+    # Under NCCL this first forward runs in inference mode.
+    make_trainer(**trainer_options()).validate(first, Loader(data[:1]), verbose=False)
+    monitor = VarianceMonitor(["generator.1"], every_n_steps=1)
+    trainer = fit(first, data, data[:1], val_check_interval=3, callbacks=monitor, **trainer_options())
+    trainer.save_checkpoint(path)
+    assert trainer.logged_metrics["train/variance/generator.1"] > 0
+    fit(second, data, data[:1], path, max_epochs=2, **trainer_options())
+    groups = [join(data[start : start + 2]) for start in range(0, 8, 2)] * 2
+    assert_close(weights(second), plain_loop(groups, **options), tolerance)
+    with second.ema_weights():
+        assert_close(weights(second.generator), plain_loop(groups, ema_decay=0.5, **options), tolerance)
+
+
+def test_compute_var_stays_on_the_device():
+    rows = torch.randn(50, 3, device=DEVICE, dtype=torch.float16)
+    assert_close(compute_var(rows), (rows.float().var(0) + 1e-6).sqrt().mean())
