@@ -3,8 +3,9 @@
     pip install -e '.[benchmark]'
     python -m benchmarks.metrics_speed FOLDER
 
-Recordings are cut into phrases of at most 5 s, and each is scored against a noisy copy 3% slower. The baseline
-gets a process a core, as in ESPnet, and runs WORLD once where ESPnet's three pitch scripts run it each.
+Recordings are cut into pieces of at most 5 s, and each is scored against a noisy copy 3% slower.
+The baseline gets a process a core, as in ESPnet, and runs WORLD once where ESPnet's three pitch scripts
+run it once each.
 """
 
 import argparse

@@ -62,7 +62,7 @@ def _candidates(
     frames: Tensor, sample_rate: int, f_min: float, f_max: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Map `(rows, frames, window)` to the f0 and strength `(rows, frames, candidates)`, and the power."""
-    window = torch.hann_window(frames.shape[-1], periodic=False, device=frames.device)
+    window = torch.hann_window(frames.shape[-1], periodic=False, dtype=frames.dtype, device=frames.device)
     frames = (frames - frames.mean(-1, keepdim=True)) * window
     cutoff = max(5000.0, 3 * f_max)
     correlation, lag_rate = _autocorrelation(frames, sample_rate, cutoff)
@@ -94,7 +94,7 @@ def _autocorrelation(frames: Tensor, sample_rate: int, cutoff: float) -> tuple[T
     n_fft = 2 ** math.ceil(math.log2(frames.shape[-1] * (1 + 1.2 / _PERIODS_PER_WINDOW)))
     bins = cutoff * n_fft / sample_rate
     spectrum = torch.fft.rfft(frames, n_fft)[..., : int(bins)]
-    fade = (torch.arange(spectrum.shape[-1], device=frames.device) * (math.pi / 2 / bins)).cos().square()
+    fade = (torch.arange(spectrum.shape[-1]).to(frames) * (math.pi / 2 / bins)).cos().square()
     lags = 2 ** math.ceil(math.log2(4 * bins))
     power = (spectrum.real.square() + spectrum.imag.square()) * fade
     return torch.fft.irfft(power, lags), sample_rate * lags / n_fft

@@ -25,7 +25,7 @@ _MISSING = "–"
 
 def mean_cells(name: str, mean: Mean) -> list[str]:
     """One row under `MEAN_COLUMNS`."""
-    interval = " to ".join(map(_number, mean["interval"] or [None]))
+    interval = " to ".join(map(_number, mean["interval"] or [])) or _MISSING
     return [_with_direction(name), _number(mean["mean"]), interval, str(mean["count"])]
 
 

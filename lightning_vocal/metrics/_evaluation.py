@@ -2,9 +2,11 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -138,7 +140,7 @@ def worst_first(scores: dict[Pair, dict[str, float]]) -> list[Pair]:
             columns[name].append((pair, -value if name in HIGHER_IS_BETTER else value))
     shares = defaultdict(list)
     for column in columns.values():
-        ranked = np.sort([badness for _, badness in column])
+        ranked = sorted(badness for _, badness in column)
         for pair, badness in column:
-            shares[pair].append(ranked.searchsorted(badness) / len(ranked))
-    return sorted(scores, key=lambda pair: -np.mean(shares[pair] or [1]))
+            shares[pair].append(bisect_left(ranked, badness) / len(ranked))
+    return sorted(scores, key=lambda pair: -fmean(shares[pair] or [1.0]))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import Clip
@@ -17,7 +18,8 @@ from lightning_vocal.metrics._waveforms import Align, Scores, check_align, commo
 
 _TOLERANCE_CENTS = 50
 _ENVELOPE_BINS, _ENVELOPE_COEFFICIENTS = 40, 13
-_ENVELOPE_RANGE = math.log(1e4)  # 80 dB below the peak
+_FLOOR_DB = 45  # below the peak; what is quieter is noise that two recordings do not share
+_LOUD_DB = 30  # below the peak; the average timbre is of the frames above it, so that silence cannot shift it
 
 
 class PitchAccuracy(ClipMetric):
@@ -32,6 +34,8 @@ class PitchAccuracy(ClipMetric):
         hop_seconds: The time between the tracker's frames.
         align: "dtw" pairs frames by how they sound, whatever their pitch; "none" pairs them by time.
     """
+
+    tracker: Callable[[Tensor, int], Any] | None
 
     def __init__(
         self,
@@ -48,8 +52,6 @@ class PitchAccuracy(ClipMetric):
         self.align = check_align(align)
         self._references = ReferenceCache()
 
-    tracker: Callable[[Tensor, int], Any] | None
-
     @in_float32
     def score(self, clips: Sequence[Clip]) -> Scores:
         return [self._score(clip) for clip in clips]
@@ -60,17 +62,17 @@ class PitchAccuracy(ClipMetric):
         if reference is None and clip.notes is None:
             return {}
         generated = self._analyse(clip.audio, clip.sample_rate)
-        f0, frames, scores = generated[:, 0], torch.arange(len(generated)), {}
+        ours = theirs = torch.arange(len(generated))
+        scores = {}
         if reference is not None:
             target = self._references.get(self._analyse, reference, clip.sample_rate)
             if self.align == "dtw":
-                ours, frames = warping_path(generated[:, 1:], target[:, 1:])
+                ours, theirs = warping_path(generated[:, 1:], target[:, 1:])
             else:
-                ours = frames = torch.arange(min(len(generated), len(target)))
-            f0 = f0[ours]
-            scores = pitch_scores(f0.cpu().double(), target[frames, 0].cpu().double())
+                ours = theirs = ours[: len(target)]
+            scores = _pitch_scores(*(x.cpu() for x in (generated[ours, 0], target[theirs, 0], theirs)))
         if clip.notes is not None:
-            scores |= note_scores(f0.cpu().double(), frames.cpu().double() * self.hop_seconds, clip.notes)
+            scores |= _note_scores(generated[ours, 0].cpu(), theirs.cpu(), clip.notes, self.hop_seconds)
         return scores
 
     def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
@@ -103,22 +105,26 @@ def _envelope(audio: Tensor, sample_rate: int, frames: int, hop_seconds: float) 
     n_fft = 2 ** math.ceil(math.log2(width))
     f_max = min(8000.0, sample_rate / 2)
     spec = MelSpec(sample_rate, n_fft, width, hop, _ENVELOPE_BINS, 0.0, f_max, floor=1e-10, padding="center")
-    mel = spec(torch.nn.functional.pad(audio, (0, hop)))
-    mel = mel.clamp_min(mel.max() - _ENVELOPE_RANGE).double()
+    mel = 20 / math.log(10) * spec(F.pad(audio, (0, hop))).double()
+    mel = (mel - mel.max()).clamp_min(-_FLOOR_DB)
     bins = (torch.arange(_ENVELOPE_BINS).to(mel) + 0.5) * math.pi / _ENVELOPE_BINS
     cepstra = (bins * torch.arange(_ENVELOPE_COEFFICIENTS).to(mel)[:, None]).cos() @ mel
     nearest = (torch.arange(frames).to(mel) * (hop_seconds * sample_rate / hop)).round().long()
-    return (cepstra - cepstra.mean(1, keepdim=True)).T[nearest.clamp_max(mel.shape[1] - 1)].float()
+    timbre = cepstra[:, mel.amax(0) > -_LOUD_DB].mean(1)
+    return (cepstra.T - timbre)[nearest.clamp_max(mel.shape[1] - 1)].float()
 
 
-def pitch_scores(f0: Tensor, target: Tensor) -> dict[str, float]:
-    """Score paired frames, each `(pairs,)` in Hz with 0 for unvoiced."""
+def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, float]:
+    """Score paired frames. Each argument is `(pairs,)`: two pitches in Hz, and the reference's frame."""
+    f0, target, weights = f0.double(), target.double(), _weights(frames)
     voiced, target_voiced = f0 > 0, target > 0
     both = voiced & target_voiced
     cents = 1200 * (f0[both] / target[both]).log2()
     scores = {}
     if target_voiced.any():
-        scores["pitch_accuracy"] = (cents.abs() < _TOLERANCE_CENTS).sum().double() / target_voiced.sum()
+        scores["pitch_accuracy"] = (
+            weights[both][cents.abs() < _TOLERANCE_CENTS].sum() / weights[target_voiced].sum()
+        )
     if both.any():
         scores["f0_rmse_cents"] = cents.square().mean().sqrt()
         scores["log_f0_rmse"] = scores["f0_rmse_cents"] * math.log(2) / 1200
@@ -130,20 +136,25 @@ def pitch_scores(f0: Tensor, target: Tensor) -> dict[str, float]:
     return {name: value.item() for name, value in scores.items()}
 
 
-def note_scores(f0: Tensor, times: Tensor, notes: Tensor) -> dict[str, float]:
-    """Score `f0 (frames,)`, sung at the rising `times` of the score, against `notes (notes, 3)`."""
+def _note_scores(f0: Tensor, frames: Tensor, notes: Tensor, hop_seconds: float) -> dict[str, float]:
+    """Score `f0 (pairs,)`, sung at the rising `frames (pairs,)` of the notes' own time."""
     notes = notes[(notes[:, 2] > 0) & (notes[:, 1] > notes[:, 0])]  # without the rests
     if not len(notes):
         return {}
-    midi = _midi(f0)
-    spans = torch.searchsorted(times, notes[:, :2].contiguous()).tolist()
+    midi, weights = _midi(f0.double()), _weights(frames)
+    spans = torch.searchsorted(frames.double() * hop_seconds, notes[:, :2].contiguous()).tolist()
     hits = 0
     for (first, end), pitch in zip(spans, notes[:, 2].tolist(), strict=True):
-        during = midi[first : max(end, first + 1)]
-        sung = during[during.isfinite()]
-        if len(sung) and 2 * len(sung) >= len(during):
-            hits += abs(sung.quantile(0.5).item() - pitch) * 100 < _TOLERANCE_CENTS
+        during = slice(first, max(end, first + 1))
+        voiced = f0[during] > 0
+        if voiced.any() and 2 * weights[during][voiced].sum() >= weights[during].sum():
+            hits += abs(midi[during][voiced].quantile(0.5).item() - pitch) * 100 < _TOLERANCE_CENTS
     return {"note_accuracy": hits / len(notes)}
+
+
+def _weights(frames: Tensor) -> Tensor:
+    """Make each of the reference's frames count once. Its last may be paired with all of a long silence."""
+    return 1 / frames.bincount()[frames].double()
 
 
 def _midi(f0: Tensor) -> Tensor:

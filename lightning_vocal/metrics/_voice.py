@@ -133,7 +133,7 @@ class SingerSimilarity(ModelMetric):
         (embedder, segmenter), device = self._model(sounds[0][0])
         sums = [torch.zeros((), dtype=torch.float64) for _ in sounds]
         for windows, voices in _segment(segmenter, device, sounds):
-            masks = torch.zeros(voices.shape)
+            masks = torch.zeros_like(voices, dtype=torch.float32)
             for mask, window, row in zip(masks, windows, voices, strict=True):
                 mask[window.frames] = row[window.frames] > 0
             sung = (masks.sum(1) >= _MIN_VOICED_FRAMES).nonzero()[:, 0].tolist()

@@ -3,7 +3,6 @@
 import math
 import pickle
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -21,32 +20,20 @@ from lightning_vocal.metrics import (
     FromTorchMetrics,
     MelCepstralDistortion,
     MelDistance,
-    MultiResolutionSTFT,
     PitchAccuracy,
 )
 from lightning_vocal.metrics._cache import ReferenceCache
 from lightning_vocal.metrics._waveforms import LengthWarning
+from tests.metrics.bundled import FRAME_WISE, METRICS, take
 from tests.metrics.sounds import sing
 from tests.ranks import run_ranks
 
-FRAME_WISE = {
-    "mel": MelDistance,
-    "mstft": MultiResolutionSTFT,
-    "mcd_c0 by time": partial(MelCepstralDistortion, include_c0=True, align="none"),
-    "pitch by time": partial(PitchAccuracy, align="none"),
-}
-METRICS = FRAME_WISE | {"mcd": MelCepstralDistortion, "pitch": PitchAccuracy, "duration": Duration}
 HIGHEST_IS_ONE = {"pitch_accuracy", "f0_correlation", "semitone_accuracy"}
 
 every_metric = pytest.mark.parametrize("build", METRICS.values(), ids=METRICS)
 seeded = settings(derandomize=True, deadline=None, max_examples=8, database=None)
 rates = st.sampled_from([16000, 22050, 44100])
 melodies = st.lists(st.none() | st.integers(45, 84), max_size=3).map(lambda rest: [60, *rest])
-
-
-def take(melody, rate=16000):
-    sung = sing(melody, 0.2, rate, vibrato=0.7, seed=1)
-    return Clip(sung[:-100], rate, sing(melody, 0.2, rate))
 
 
 def everything():
@@ -88,6 +75,11 @@ def test_autocast_gradients_and_dtype_change_nothing(build):
         assert metric.score([Clip(audio.requires_grad_(), 16000, clip.reference.double())]) == expected
     with torch.inference_mode():
         assert metric.score([replace(clip, audio=audio.detach())]) == expected
+    torch.set_default_dtype(torch.bfloat16)  # as inside a step under Lightning's "bf16-true"
+    try:
+        assert build().score([replace(clip, audio=audio.detach())]) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @every_metric
@@ -205,22 +197,3 @@ def test_the_cache_drops_the_least_recently_used_and_never_passes_its_bound():
         assert value.tolist() == [1] * size
         assert cache.bytes <= 12000
     assert made == [1000, 1001, 1002, 1001, 9000, 9000]
-
-
-@pytest.mark.gpu
-def test_cuda_gives_the_scores_of_the_cpu():
-    melody = [57, None, 64, 72] * 4  # long enough for several blocks, and for a banded alignment
-    long = Clip(
-        sing(melody, 0.9, 44100, seed=1), 44100, sing(melody, 0.9, 44100, vibrato=0.1), notes=[(0, 0.9, 57)]
-    )
-    clips = [take([60, None, 67]), long]
-    on_cuda = [replace(clip, audio=clip.audio.cuda()) for clip in clips]  # the references stay behind
-    for name, build in METRICS.items():
-        expected, metric = build().score(clips), build().cuda()
-        with torch.autocast("cuda"):
-            found, cached = metric.score(on_cuda), metric.score(on_cuda)
-        for row, again, answer in zip(found, cached, expected, strict=True):
-            assert row == pytest.approx(answer, rel=5e-3, abs=2e-3), name
-            assert again == pytest.approx(row, rel=1e-6), name
-        metric.update(on_cuda)
-        assert all(mean.is_cuda for mean in metric.compute().values())

@@ -109,3 +109,14 @@ def test_another_tracker_may_have_its_own_hop_and_mark_unvoiced_with_nan():
     assert scores["voicing_error"] < 0.05
     with pytest.raises(ValueError, match=r"shape \(40,\) for 1.28 s.*hop_seconds \(0.01\)"):
         PitchAccuracy(tracker).score(clips)
+
+
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_silence_around_the_singing_does_not_put_it_out_of_tune(data, noise):
+    audio, rate = load_audio(data / "singing/vignesh.wav")  # voiced to its last frame
+    padded = torch.nn.functional.pad(audio, (rate // 2, 2 * len(audio)))
+    padded += noise * audio.std() * torch.randn_like(padded)
+    (scores,) = PitchAccuracy().score([Clip(padded, rate, audio, notes=[(2.9, 3.1, 52.3)])])
+    assert scores["pitch_accuracy"] > 0.98
+    assert scores["f0_rmse_cents"] < 10
+    assert scores["note_accuracy"] == 1
