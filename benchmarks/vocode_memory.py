@@ -1,6 +1,6 @@
 """The peak memory and time of `lightning-vocal vocode` on a long song, with an untrained generator.
 
-python -m benchmarks.vocode_memory [--generator light] [--minutes 10]
+python -m benchmarks.vocode_memory [--generator light] [--minutes 10] [vocode's options]
 """
 
 import argparse
@@ -24,7 +24,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--generator", choices=GENERATORS, default="nsf")
     parser.add_argument("--minutes", type=float, default=10)
-    args = parser.parse_args()
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         model, song, out = (Path(folder, name) for name in ("model.safetensors", "song.wav", "out"))
         export_vocoder(GENERATORS[args.generator](), model)
@@ -46,7 +46,7 @@ def main():
             "--device",
             "cpu",
         ]
-        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+        _, status, usage = os.wait4(subprocess.Popen(command + options).pid, 0)
         seconds = time.perf_counter() - start
         assert status == 0 and soundfile.info(out / "song.wav").frames == soundfile.info(song).frames
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -4,6 +4,7 @@
 format_version: 1
 model:
   init_args:
+    warm_start: OPENVPI_FOLDER  # or a checkpoint, or an export
     generator: null  # the network and its mel are those of warm_start
     generator_optimizer:
       class_path: torch.optim.AdamW

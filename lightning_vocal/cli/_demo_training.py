@@ -25,6 +25,7 @@ from lightning_vocal.vocoder._synthetic import sing_phrase
 
 _MEL_SPEC = MelSpec()
 _SYNTHETIC_PHRASES = 20
+_WARM_UP_DIVISOR = 5  # the generator trains alone for this fraction of the steps
 _MAX_CLIPS = 8  # validated on, however large the folder
 
 Scores = dict[str, float]
@@ -73,8 +74,8 @@ def train(data: SingingData, out: Path, steps: int, seed: int, console: Console)
     )
     on_gpu = torch.cuda.is_available()
     console.print(
-        f"Training a harmonic-plus-noise vocoder on the {'GPU' if on_gpu else 'CPU'} for {steps} steps, "
-        f"{steps - steps // 5} of them against a discriminator.\n"
+        f"Training a harmonic-plus-noise vocoder on the {'GPU' if on_gpu else 'CPU'}. "
+        f"A discriminator joins at step {steps // _WARM_UP_DIVISOR} of {steps}.\n"
     )
     with _quiet_lightning(), _Display(console, steps) as display:
         trainer = Trainer(
@@ -107,7 +108,7 @@ def _vocoder(steps: int) -> SingingVocoder:
         discriminator_optimizer=partial(torch.optim.AdamW, lr=1e-3, betas=(0.8, 0.99)),
         generator_scheduler=partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=steps),
         scheduler_interval="step",
-        discriminator_start_step=steps // 5,
+        discriminator_start_step=steps // _WARM_UP_DIVISOR,
     )
 
 

@@ -1,12 +1,14 @@
 """`lightning-vocal vocode`: recordings, or mel and f0, through a vocoder."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lightning_vocal.cli._options import add_device, choose_device
+
 if TYPE_CHECKING:
-    import torch
+    from lightning_vocal.vocoder import Generator
 
 _MAX_SEMITONES = 24
 
@@ -14,42 +16,53 @@ _MAX_SEMITONES = 24
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
 
-    import torch
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
-    from lightning_vocal.audio._io import save_audio
     from lightning_vocal.vocoder import load_vocoder
-    from lightning_vocal.vocoder._features import read_npz, read_recording
-    from lightning_vocal.vocoder._transpose import transpose_mel
 
     jobs = _plan(args.paths, args.out.expanduser(), args.overwrite)
-    generator = load_vocoder(args.model).to(_device(args.device))
+    generator = load_vocoder(args.model).to(choose_device(args.device))
     generator.stochastic = not args.no_noise
     console, failures = Console(stderr=True), []
-    ratio = 2 ** (args.semitones / 12)
-
-    for source, target in track(
-        jobs, "Vocoding", console=console, transient=True, disable=not console.is_terminal
-    ):
-        try:
-            if source.suffix.lower() == ".npz":
-                mel, f0, samples = read_npz(source, generator, args.mel_layout)
-            else:
-                mel, f0, samples = read_recording(source, generator)
-        except (ValueError, OSError) as error:
-            failures.append(str(error))
-            continue
-        if args.semitones and not generator.arguments.get("pitch_controllable"):
-            mel = transpose_mel(mel, f0, ratio, generator.mel_spec)
-        torch.manual_seed(args.seed)  # for each file, so that it sounds the same alone or among others
-        audio = generator.vocode(mel[None], f0[None] * ratio)
-        save_audio(target, audio[0, 0, :samples], generator.mel_spec.sample_rate)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Vocoding", total=len(jobs))
+        for source, target in jobs:
+            try:
+                _vocode(generator, source, target, args, lambda share: bar.advance(task, share))
+            except (ValueError, OSError) as error:
+                failures.append(str(error))
+                bar.advance(task)
 
     if written := len(jobs) - len(failures):
         print(f"Wrote {written} {'file' if written == 1 else 'files'} to {args.out}.")
     if failures:
-        raise ValueError("\n  ".join([f"{len(failures)} of {len(jobs)} could not be read:", *failures]))
+        raise ValueError("\n  ".join([f"{len(failures)} of {len(jobs)} failed:", *failures]))
+
+
+def _vocode(
+    generator: "Generator",
+    source: Path,
+    target: Path,
+    args: argparse.Namespace,
+    progress: Callable[[float], None],
+) -> None:
+    import torch
+
+    from lightning_vocal.audio._io import save_audio
+    from lightning_vocal.vocoder._features import read_npz, read_recording
+    from lightning_vocal.vocoder._transpose import transpose_mel
+
+    if source.suffix.lower() == ".npz":
+        mel, f0, samples = read_npz(source, generator, args.mel_layout)
+    else:
+        mel, f0, samples = read_recording(source, generator)
+    ratio = 2 ** (args.semitones / 12)
+    if args.semitones and not generator.arguments.get("pitch_controllable"):
+        mel = transpose_mel(mel, f0, ratio, generator.mel_spec)
+    torch.manual_seed(args.seed)  # for each file, so that it sounds the same alone or among others
+    audio = generator.vocode(mel[None], f0[None] * ratio, progress=progress)
+    save_audio(target, audio[0, 0, :samples], generator.mel_spec.sample_rate)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -61,7 +74,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders, file lists or wav.scp")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
     parser.add_argument("--semitones", metavar="N", type=float, default=0, help="transpose up or down")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a CUDA device if there is one)")
+    add_device(parser)
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="of the source's noise (default: 0)")
     parser.add_argument("--no-noise", action="store_true", help="zero the source's noise and random phases")
     parser.add_argument(
@@ -99,12 +112,3 @@ def _identity(path: Path) -> tuple[int, int]:
     """The same for one file under any link or, where the file system ignores it, any letter case."""
     status = path.stat()
     return status.st_dev, status.st_ino
-
-
-def _device(name: str | None) -> "torch.device":
-    import torch
-
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None

@@ -1,5 +1,6 @@
 """What the bundled generators share: a mel specification, a running phase and synthesis in chunks."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -34,10 +35,18 @@ class Generator(nn.Module):
         return self._render(mel, f0, self._phases(f0))
 
     @torch.no_grad()
-    def vocode(self, mel: Tensor, f0: Tensor, chunk_frames: int = 512) -> Tensor:
+    def vocode(
+        self,
+        mel: Tensor,
+        f0: Tensor,
+        chunk_frames: int = 512,
+        *,
+        progress: Callable[[float], None] | None = None,
+    ) -> Tensor:
         """Do what calling the generator does, in the working memory of `chunk_frames` frames.
 
         The inputs may stay on the CPU while the generator is on a GPU; the result is where `mel` is.
+        `progress` is called after each chunk with that chunk's share of the whole.
         """
         self._check(mel, f0)
         if chunk_frames < 1:
@@ -57,6 +66,8 @@ class Generator(nn.Module):
                     audio[..., start * hop : (start + 1) * hop], chunk[..., :hop], fade
                 )
             audio[..., start * hop : stop * hop] = chunk
+            if progress is not None:
+                progress(min(chunk_frames, frames - start) / frames)
         return audio
 
     def _phases(self, f0: Tensor) -> Tensor:

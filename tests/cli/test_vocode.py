@@ -53,7 +53,9 @@ def test_each_generator_gets_the_pitch_that_it_is_used_to(name, has_zeros, monke
     model(name)
     record("song.wav")
     seen, original = [], Generator.vocode
-    monkeypatch.setattr(Generator, "vocode", lambda self, mel, f0: seen.append(f0) or original(self, mel, f0))
+    monkeypatch.setattr(
+        Generator, "vocode", lambda self, mel, f0, **_: seen.append(f0) or original(self, mel, f0)
+    )
     vocode("song.wav")
     assert (seen[0] == 0).any() == has_zeros
 

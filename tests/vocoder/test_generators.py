@@ -49,7 +49,10 @@ def test_chunks_equal_the_whole(name, chunk_frames):
     mel, f0 = inputs(generator, 70, batch=2)
     whole = generator(mel, f0)
     assert whole.shape == (2, 1, 70 * generator.mel_spec.hop_length)
-    assert (generator.vocode(mel, f0, chunk_frames) - whole).abs().max() < 1e-5 * whole.abs().max()
+    shares = []
+    chunked = generator.vocode(mel, f0, chunk_frames, progress=shares.append)
+    assert (chunked - whole).abs().max() < 1e-5 * whole.abs().max()
+    assert sum(shares) == pytest.approx(1)
 
 
 @every_generator
