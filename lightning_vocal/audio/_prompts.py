@@ -19,7 +19,7 @@ class WithPrompts(Dataset[dict[str, Any]]):
     Args:
         dataset: The items.
         segments: For each item, the names of its song and of itself, as `(song, segment)`.
-        pool: Where prompts come from, such as the training and validation sets together; `dataset` by default.
+        pool: Where prompts come from, such as both the training and validation sets; `dataset` by default.
         pool_segments: `segments` for `pool`. A segment that is in both must have the same names in both.
         max_length: The longest prompt, in samples or frames; no limit by default.
         key: The entry of a pool's item to take the prompt from.

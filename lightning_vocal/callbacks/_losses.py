@@ -59,9 +59,7 @@ def loss_warnings(tallies: Sequence[LossTally], loss_weights: Mapping[str, float
         name: batch for tally in reversed(tallies) for name, batch in tally.first_non_finite.items()
     }
     if not sums:
-        return [
-            "The step returned no 'loss/<name>' key, so no loss is logged. If that is meant, pass losses=False."
-        ]
+        return ["The step returned no 'loss/<name>' key. If that is meant, pass losses=False."]
     return [
         *(f"loss/{name} is not finite, for one in {batch}." for name, batch in non_finite.items()),
         *(
@@ -70,7 +68,7 @@ def loss_warnings(tallies: Sequence[LossTally], loss_weights: Mapping[str, float
             if not sums[name][1]
         ),
         *(
-            f"loss_weights has {name!r}, but the losses are named {sorted(sums)}."
+            f"loss_weights has {name!r}, which the step has not returned so far; it gave {sorted(sums)}."
             for name in loss_weights
             if name not in sums
         ),

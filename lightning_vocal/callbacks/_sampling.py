@@ -31,7 +31,7 @@ class Result:
 
 
 class HookError(ValueError):
-    """A hook returned the wrong kind of thing. That is no accident of one clip, so it always stops the run."""
+    """A hook returned the wrong kind of thing. That is no clip's accident, so it always stops the run."""
 
 
 @dataclass
@@ -139,8 +139,9 @@ class Sampling:
         device = self.trainer.strategy.root_device
         no_decoder: list[str] = []
         with ExitStack() as stack:
-            if self.build_decoder:
+            if self.build_decoder or any(type(metric).load is not ClipMetric.load for metric in self.metrics):
                 stack.callback(gc.collect)  # a network with hooks refers to itself
+            if self.build_decoder:
                 stack.callback(self._arguments.clear)
                 with self._attempt("building the decoder", no_decoder):
                     reseed(device, self.seed, "decoder")

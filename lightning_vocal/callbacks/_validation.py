@@ -31,7 +31,7 @@ from lightning_vocal.callbacks._sets import EvalSet, Item
 from lightning_vocal.distributed import _lightning_validation as internals
 from lightning_vocal.distributed._fsdp import prepare_for_inference, reshard, unsharded
 from lightning_vocal.distributed._reduce import Ranks
-from lightning_vocal.distributed._torch_validation import sync_buffers_now
+from lightning_vocal.distributed._torch_validation import buffers_of_rank_zero
 from lightning_vocal.metrics import ClipMetric
 
 
@@ -139,7 +139,8 @@ class SVSValidation(internals.EarlyCallback):
         self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
         self._until_run_ends.enter_context(forked_randomness(pl_module.device))
         prepare_for_inference(pl_module)
-        sync_buffers_now(trainer.strategy.model or pl_module)
+        if self._ranks.world_size > 1:
+            self._until_run_ends.enter_context(buffers_of_rank_zero(trainer.strategy.model or pl_module))
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         reseed(pl_module.device, self.seed, "loader")

@@ -28,7 +28,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def forget_forwards(model: nn.Module) -> None:
-    """Drop the record that FSDP2 keeps of every forward, which would steer the next backward's prefetching."""
+    """Drop FSDP2's record of the forwards, which would steer the next backward's prefetching."""
     for module in _sharded_modules(model):
         clear_forward_state(module)
 

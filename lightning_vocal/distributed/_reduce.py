@@ -30,7 +30,7 @@ class Ranks:
         if trainer.world_size == 1:
             return cls()
         replica = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
-        replica_of = cls(trainer.global_rank, trainer.world_size)._from_all(replica)
+        replica_of = _from_all(replica, trainer.world_size)
         leaders = tuple(replica_of.index(each) for each in sorted(set(replica_of)))
         return cls(trainer.global_rank, trainer.world_size, replica, len(leaders), leaders)
 
@@ -40,7 +40,7 @@ class Ranks:
 
     def share(self, value: T) -> list[T]:
         """Return each replica's `value`, on every rank."""
-        values = self._from_all(value)
+        values = _from_all(value, self.world_size)
         return [values[rank] for rank in self.leaders]
 
     def collect(self, values: list[T]) -> list[T]:
@@ -57,17 +57,18 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self._from_all("".join(traceback.format_exception_only(error)).strip())
+            _from_all("".join(traceback.format_exception_only(error)).strip(), self.world_size)
             raise
-        for rank, failure in enumerate(self._from_all("")):
+        for rank, failure in enumerate(_from_all("", self.world_size)):
             if failure:
                 raise RuntimeError(f"Rank {rank} failed with {failure}")
 
-    def _from_all(self, value: T) -> list[T]:
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(values, value)
-        return values
+
+def _from_all(value: T, world_size: int) -> list[T]:
+    values = [value] * world_size
+    if world_size > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
@@ -39,6 +40,8 @@ def clear_forward_state(module: FSDPModule) -> None:
     The public `reset_iter_state` is missing from torch 2.11, raises before the first forward, reshards,
     and drops gradients that are being accumulated.
     """
+    if not is_initialized(module):
+        return
     state = module._get_fsdp_state()
     state._training_state = TrainingState.IDLE
     state._modules_to_run_forward.clear()
@@ -66,11 +69,34 @@ def no_reshard_after_forward(modules: Iterable[FSDPModule]) -> Iterator[None]:
             group.post_forward_mesh_info = mesh_info
 
 
-def sync_buffers_now(model: nn.Module) -> None:
-    """Do the broadcast that DDP would do in its next forward, which a rank with no batch never reaches."""
-    if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
-        model._sync_buffers()
-        model.require_forward_param_sync = False
+@contextmanager
+def buffers_of_rank_zero(model: nn.Module) -> Iterator[None]:
+    """Lend every rank rank 0's running statistics, so that all evaluate one model. A collective.
+
+    DDP does so only after a step that reduced gradients, and in a forward, which a rank with no batch never
+    reaches. FSDP2 never does.
+    """
+    ddp = model if isinstance(model, DistributedDataParallel) and model.broadcast_buffers else None
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
+    buffers = [buffer for norm in norms for buffer in norm.buffers()]
+    if ddp:
+        ddp._assign_modules_buffers()  # a buffer may have been replaced since the last step
+        buffers = ddp.modules_buffers
+    would_sync = bool(ddp and ddp.require_forward_param_sync)
+    own = [buffer.clone() for buffer in buffers] if dist.get_rank() else []
+    try:
+        if ddp:
+            ddp.require_forward_param_sync = False
+        for buffer in buffers:
+            shared = buffer.contiguous()
+            dist.broadcast(shared, 0)
+            buffer.copy_(shared)
+        yield
+    finally:
+        for buffer, saved in zip(buffers, own, strict=False):
+            buffer.copy_(saved)
+        if ddp:
+            ddp.require_forward_param_sync = would_sync
 
 
 def loader_with(loader: DataLoader, **attributes: Any) -> DataLoader:
