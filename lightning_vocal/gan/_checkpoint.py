@@ -57,7 +57,7 @@ def generator_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str
 def random_state(device: torch.device) -> dict[str, Any]:
     """The global generators' states, in types that `weights_only=True` loads."""
     kind, keys, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
     state["cpu"] = torch.get_rng_state()
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)

@@ -12,5 +12,5 @@ def without_lightnings_advice():
 
 @pytest.fixture(autouse=True)
 def no_global_seed_left_behind():
-    with mock.patch.dict(os.environ):  # `seed_everything` writes there, and later Trainers read it
+    with mock.patch.dict(os.environ):  # `seed_everything` and launchers write there; later Trainers read it
         yield
