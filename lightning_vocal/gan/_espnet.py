@@ -77,7 +77,7 @@ class ESPnetGANModule(GANModule):
                 f"{path} is for another model: {len(different)} weights differ, first {different[0]}."
             )
         self.model.load_state_dict(state)
-        self._run.ema.load_state_dict({})
+        self._gan_run.ema.load_state_dict({})
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """A first guess that only keeps the loss's scale; the model's own `weight` is what counts."""
@@ -86,11 +86,11 @@ class ESPnetGANModule(GANModule):
     def configure_optimizers(self) -> Any:
         configured = super().configure_optimizers()
         if self._clip_whole_model:
-            for learner in self._run.learners.values():
+            for learner in self._gan_run.learners.values():
                 learner.clipped = list(self.model.parameters())
         return configured
 
-    def _forward(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
+    def _turn_losses(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
         # Each batch carries its own cache, so a skipped turn or an accumulation can never leave a stale one.
         for module, kept in zip(self._cachers, item.fake or [None] * len(self._cachers), strict=True):
             setattr(module, _CACHE, kept)
@@ -109,9 +109,9 @@ class ESPnetGANModule(GANModule):
             with super()._frozen_opponent(turn):
                 yield
 
-    def _step(self, learner: Learner, weight: float) -> bool:
+    def _finish_turn(self, learner: Learner, weight: float) -> bool:
         if not self._clip_whole_model:
-            return super()._step(learner, weight)
+            return super()._finish_turn(learner, weight)
         # Neither GANDDPStrategy nor the scaler touches the other network's gradients, which count here.
         own = set(learner.parameters)
         leaked = [p.grad for p in learner.clipped if p.grad is not None and p not in own]
@@ -122,7 +122,7 @@ class ESPnetGANModule(GANModule):
                 gradient.copy_(part.view_as(gradient))
         if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
             scale_each([local(gradient) for gradient in leaked], 1 / scaler.get_scale())
-        stepped = super()._step(learner, weight)
+        stepped = super()._finish_turn(learner, weight)
         self.model.zero_grad()
         return stepped
 

@@ -75,7 +75,7 @@ class GANModule(LightningModule):
             raise ValueError("The generator and the discriminator must not share parameters.")
         self.automatic_optimization = False
         self.generator, self.discriminator, self.turn = generator, discriminator, None
-        self._options = Options(
+        self._gan_options = Options(
             optimizers={"generator": generator_optimizer, "discriminator": discriminator_optimizer},
             schedulers={"generator": generator_scheduler, "discriminator": discriminator_scheduler},
             scheduler_interval=scheduler_interval,
@@ -90,8 +90,8 @@ class GANModule(LightningModule):
             ema_decay=ema_decay,
             log_timing=log_timing,
         )
-        self._run = Run(self, self._options)
-        self._unmatched_weights = set(self._options.loss_weights)
+        self._gan_run = Run(self, self._gan_options)
+        self._unmatched_weights = set(self._gan_options.loss_weights)
 
     def generate(self, batch: Any) -> Any:
         """Run the generator. Return a tensor or any nest of tensors: the loss hooks get it as `fake`."""
@@ -112,12 +112,12 @@ class GANModule(LightningModule):
     @property
     def adversarial(self) -> bool:
         """False until `discriminator_start_step`."""
-        return self._run.step >= self._options.discriminator_start_step
+        return self._gan_run.step >= self._gan_options.discriminator_start_step
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """Inside, the generator holds its moving average, if there is one."""
-        ema, nested = self._run.ema, self._run.ema.applied
+        ema, nested = self._gan_run.ema, self._gan_run.ema.applied
         reshard(self)
         ema.apply(self.generator)
         try:
@@ -130,27 +130,29 @@ class GANModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         # Batches wait until their group is whole. So the second turn meets the first network already
         # updated, as it would on one large batch, and no gradient has to outlive a training_step.
-        run = self._run
+        run = self._gan_run
         run.waiting.append(self._waiting(batch))
-        if len(run.waiting) == self._options.accumulate_batches or self.trainer.is_last_batch:
-            self._update(list(run.waiting))
+        if len(run.waiting) == self._gan_options.accumulate_batches or self.trainer.is_last_batch:
+            self._update_pair(list(run.waiting))
             run.record_update(self.trainer)
         set_logger_step(self.trainer, max(self.global_step - 1, 0))
 
-    def _update(self, group: list[Waiting]) -> None:
+    def _update_pair(self, group: list[Waiting]) -> None:
         weight = self._total_weight(group)
-        turns = self._turns(skip_discriminator=self._options.skips_discriminator(self.global_step))
+        turns = self._turns(skip_discriminator=self._gan_options.skips_discriminator(self.global_step))
         self._running_buffers.save()
         stepped = []
         for self.turn in turns:
-            learner = self._run.learners[self.turn]
+            learner = self._gan_run.learners[self.turn]
             with self._frozen_opponent(self.turn):
                 for item in group:
                     last = item is group[-1]
                     with learner.timed("forward"):
-                        losses = self._forward(self.turn, item, keep_graph=last and self.turn != turns[-1])
+                        losses = self._turn_losses(
+                            self.turn, item, keep_graph=last and self.turn != turns[-1]
+                        )
                     learner.backward(losses, weight, sync=last)
-            stepped.append(self._step(learner, weight))
+            stepped.append(self._finish_turn(learner, weight))
             group.reverse()  # the batch whose graph was kept goes first, and frees it
         self.turn = None
         if not all(stepped):
@@ -162,7 +164,7 @@ class GANModule(LightningModule):
             )
             self._unmatched_weights.clear()
 
-    def _forward(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
+    def _turn_losses(self, turn: str, item: Waiting, keep_graph: bool) -> Losses:
         """Compute a turn's losses, and leave in `item.fake` what the other turn can use."""
         fake = item.fake
         if fake is None:
@@ -176,13 +178,13 @@ class GANModule(LightningModule):
         else:
             item.fake = fake if keep_graph else None
             named = self.discriminator_loss(item.batch, detach(fake))
-        return weigh(named, self._options.loss_weights, item.weight, f"{turn}_loss")
+        return weigh(named, self._gan_options.loss_weights, item.weight, f"{turn}_loss")
 
-    def _step(self, learner: Learner, weight: float) -> bool:
+    def _finish_turn(self, learner: Learner, weight: float) -> bool:
         stepped, report = learner.step(weight)
-        for each in self._run.learners.values():
+        for each in self._gan_run.learners.values():
             each.zero_grad()
-        self._run.record_turn(self.trainer, learner.name, stepped, report)
+        self._gan_run.record_turn(self.trainer, learner.name, stepped, report)
         self._unmatched_weights -= report.keys()
         for name, value in report.items():
             self.log(f"train/{learner.name}/{name}", float(value), prog_bar=name == "total", batch_size=1)
@@ -194,7 +196,7 @@ class GANModule(LightningModule):
         if turn == "discriminator":
             yield
             return
-        with self._run.learners["discriminator"].frozen():
+        with self._gan_run.learners["discriminator"].frozen():
             yield
         if self._sharded:
             reshard(self)  # a network that no backward reached is still gathered, and frozen
@@ -203,7 +205,7 @@ class GANModule(LightningModule):
         if skip_discriminator or not self.adversarial:
             return ["generator"]
         turns = ["generator", "discriminator"]
-        return turns if self._options.generator_first else turns[::-1]
+        return turns if self._gan_options.generator_first else turns[::-1]
 
     def _waiting(self, batch: Any) -> Waiting:
         weight = float(self.batch_weight(batch))
@@ -224,7 +226,7 @@ class GANModule(LightningModule):
         """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, for SVSValidation."""
         item, outputs = self._waiting(batch), dict[str, Any]()
         for turn in self._turns():
-            losses = self._forward(turn, item, keep_graph=True)
+            losses = self._turn_losses(turn, item, keep_graph=True)
             for name, loss in losses.named.items():
                 outputs |= {f"loss/{turn}/{name}": loss, f"weight/{turn}/{name}": losses.weight}
         return outputs
@@ -235,25 +237,27 @@ class GANModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """An override must return these too."""
         refuse_trainer_options(self.trainer)
-        return [] if self._run in callbacks_of(self.trainer) else [self._run]
+        return [] if self._gan_run in callbacks_of(self.trainer) else [self._gan_run]
 
     def configure_optimizers(self) -> Any:
-        if self._run not in callbacks_of(self.trainer):
+        if self._gan_run not in callbacks_of(self.trainer):
             raise TypeError("configure_callbacks must also return what super().configure_callbacks() does.")
         networks = {"generator": self.generator, "discriminator": self.discriminator}
-        self._run.learners = {name: Learner(name, net, self, self._options) for name, net in networks.items()}
+        self._gan_run.learners = {
+            name: Learner(name, net, self, self._gan_options) for name, net in networks.items()
+        }
         self._running_buffers = Buffers(self)
         self._sharded = any(isinstance(module, FSDPModule) for module in self.modules())
-        learners = self._run.learners.values()
+        learners = self._gan_run.learners.values()
         return [each.optimizer for each in learners], [each.scheduler for each in learners if each.scheduler]
 
     def on_validation_model_zero_grad(self) -> None:
-        self._run.hold_random_state()  # the one hook that comes before the validation loader draws its seed
+        self._gan_run.hold_random_state()  # the only hook before the validation loader draws its seed
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """An override must call this."""
-        self._run.save(self.trainer, checkpoint)
+        self._gan_run.save(self.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """An override must call this."""
-        self._run.load(checkpoint)
+        self._gan_run.load(checkpoint)

@@ -75,8 +75,7 @@ class Run(Callback):
         self._place_bookmark(trainer)
 
     def _resume(self, trainer: Trainer) -> None:
-        self.progress = progress = Progress(**self._loaded["progress"])
-        ranks = self._loaded["ranks"]
+        progress, ranks = self.progress, self._loaded["ranks"]
         same_ranks = len(ranks) == trainer.world_size
         state = ranks[trainer.global_rank if same_ranks else 0]
         if progress.validated_at < progress.batches:  # saved between a batch and its validation
@@ -204,14 +203,15 @@ class Run(Callback):
             if trainer.world_size > 1 and not trainer.interrupted:  # after an error, this rank may be alone
                 ranks *= trainer.world_size
                 dist.all_gather_object(ranks, state)
-            entry |= {"progress": asdict(self.progress), "ranks": ranks}
+            # What was loaded is still here if the run was already over, and so never started.
+            entry |= {"progress": asdict(self.progress), "ranks": self._loaded.get("ranks", ranks)}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         self._loaded = entry = read_entry(checkpoint)
         self.step = entry.get("step", checkpoint.get("global_step", 0))
         self.ema.load_state_dict(entry.get("ema", {}))
         if "progress" in entry and "loops" in checkpoint:
-            at = Progress(**entry["progress"])
+            self.progress = at = Progress(**entry["progress"])
             lightning.write_loop_position(checkpoint, at.epoch, at.batch, at.batches, at.epoch_done)
 
 

@@ -95,6 +95,13 @@ def test_a_finished_run_has_nothing_to_add(tmp_path):
     assert_close(weights(second), weights(first), 0)
 
 
+def test_a_run_that_was_already_at_max_steps_saves_what_it_loaded(tmp_path):
+    seed_everything(0, verbose=False)
+    fit(Stateful(), Counting(), batches([2]), max_steps=4).save_checkpoint(path := tmp_path / "again.ckpt")
+    fit(Stateful(), Counting(), batches([2]), path, max_steps=4).save_checkpoint(path)
+    assert_resumes([path], Counting, run(Counting(), max_epochs=3), max_epochs=3)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     fit(Toy(), batches([2])).save_checkpoint(path := tmp_path / "new.ckpt")
     checkpoint = torch.load(path, weights_only=True)

@@ -266,7 +266,7 @@ def test_all_ranks_make_the_same_skips(strategy):
     skip = {
         index
         for index, step in enumerate([0, 1, 3, 4])
-        if Toy(skip_discriminator_prob=0.5)._options.skips_discriminator(step)
+        if Toy(skip_discriminator_prob=0.5)._gan_options.skips_discriminator(step)
     }
     assert 0 < len(skip) < 4
     expected = plain_loop(data[:2] + data[3:], SGD, skip=skip, grad_norm_type=float("inf"), max_grad_norm=0.5)
