@@ -14,6 +14,7 @@ from rich.progress import track
 from rich.table import Table
 
 from lightning_vocal._files import atomic_path
+from lightning_vocal.cli._options import add_device, choose_device
 
 if TYPE_CHECKING:
     from lightning_vocal.metrics import ClipMetric
@@ -95,7 +96,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--sample-rate", type=int, metavar="HZ", help="score at this rate (default: the lower of each pair's)"
     )
     add("--worst", type=int, default=8, metavar="N", help="clips to play and draw in the report (default: 8)")
-    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    add_device(parser)
     add("--segmenter", metavar="SOURCE", help="weights for voice and singer: a hub name, file or folder")
     add("--embedder", metavar="SOURCE", help="weights for singer: a hub name, file or folder")
     add("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
@@ -130,14 +131,9 @@ def _pair(args: argparse.Namespace) -> tuple[list["Pair"], list["Skipped"]]:
 
 
 def _score(args: argparse.Namespace, pairs: list["Pair"]) -> list["Scored | Skipped"]:
-    import torch
-
     from lightning_vocal.metrics._evaluation import score_pairs
 
-    try:
-        device = torch.zeros(1, dtype=torch.float64, device=args.device).device
-    except (RuntimeError, AssertionError, TypeError) as error:  # each backend refuses in its own way
-        raise ValueError(f"--device {args.device} cannot be used: {str(error).splitlines()[0]}") from None
+    device = choose_device(args.device)
     metrics = _metrics(args)
     with ExitStack() as stack:
         for metric in metrics:

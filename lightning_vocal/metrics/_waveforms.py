@@ -33,12 +33,13 @@ def in_float32(score: Callable[[_Self, Sequence[Clip]], Scores]) -> Callable[[_S
 
 
 def _prepared(clip: Clip) -> Clip:
+    device = torch.device("cpu") if clip.audio.is_mps else clip.audio.device  # MPS has no float64
     waveforms = {}
     for field in ("audio", "reference", "prompt"):
         if (waveform := getattr(clip, field)) is not None:
             if not waveform.isfinite().all():
                 raise ValueError(f"The {field} of {clip.name or 'a clip'} holds NaN or infinity.")
-            waveforms[field] = waveform.detach().to(clip.audio.device, torch.float32)
+            waveforms[field] = waveform.detach().to(device, torch.float32)
     return replace(clip, **waveforms)
 
 

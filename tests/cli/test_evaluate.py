@@ -26,7 +26,7 @@ def write(files, rate=RATE):
 
 
 def evaluate(*options, sources=("generated", "reference")):
-    main(["evaluate", *sources, "--out", "out", "--worst", "0", *options])
+    main(["evaluate", *sources, "--out", "out", "--worst", "0", "--device", "cpu", *options])
     with Path("out/scores.csv").open(encoding="utf-8-sig", newline="") as file:
         return {row.pop("name"): row for row in csv.DictReader(file)}, json.loads(
             Path("out/summary.json").read_text()
