@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -108,7 +108,14 @@ def _prepare_checkpointing(trainer: Trainer, folder: Path | None) -> list[Path]:
     """Make checkpoints atomic and send them to the run's folder. Return the folders that they will be in."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-    homes = [] if folder is None else [folder / "checkpoints"]
+    default: Path | None
+    if folder is not None:
+        default = folder
+    elif isinstance(trainer.logger, TensorBoardLogger | CSVLogger):
+        default = Path(trainer.logger.log_dir)  # new each time, unless the config fixes the version
+    else:  # other loggers name each run themselves
+        default = None if trainer.logger else Path(trainer.default_root_dir)
+    homes = [] if default is None else [default / "checkpoints"]
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, ModelCheckpoint):
             if callback.dirpath is None and folder is not None:
@@ -137,9 +144,10 @@ def _files_to_replace(
         )
         return unfinished + checkpoints + records
     if checkpoints:
+        how = "--ckpt_path" if folder is None else "--resume"
         raise FileExistsError(
-            f"{checkpoints[0].parent} holds an earlier run. Add --resume to go on with it, or --overwrite to "
-            "replace it, or choose another folder."
+            f"{checkpoints[0].parent} holds an earlier run. Go on with it ({how}), replace it (--overwrite), "
+            "or choose another folder."
         )
     return unfinished
 

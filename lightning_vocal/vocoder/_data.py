@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.audio._sources import find_recordings
 from lightning_vocal.vocoder._crops import Augmentation, Clips, Crops
-from lightning_vocal.vocoder._loader import CropLoader
+from lightning_vocal.vocoder._loader import FORMAT_VERSION, CropLoader, require_known_format
 from lightning_vocal.vocoder._pitch_cache import F0_RANGE, Entry, PitchCache
 from lightning_vocal.vocoder._split import Span, cut_into_clips, distinct_spans, hold_out
 
@@ -47,7 +47,7 @@ class SingingData(LightningDataModule):
         cache_dir: Where pitch is kept. By default $LIGHTNING_VOCAL_CACHE, else ~/.cache/lightning_vocal.
         num_workers: Loading processes for each device. The batches do not depend on it.
         seed: Decides the crops, their order and their augmentation, but not the split. By default it is
-            the one given to `seed_everything`, else 0.
+            a resumed checkpoint's, else the one given to `seed_everything`, else 0.
     """
 
     def __init__(
@@ -116,8 +116,9 @@ class SingingData(LightningDataModule):
     def train_dataloader(self) -> CropLoader:
         if not self._spans["train"]:
             raise ValueError(f"Nothing is left to train on: all of {self._sources['train']} is held out.")
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._seed is None else self._seed
-        crops = Crops(self._spans["train"], self.mel_spec, self._crop_frames, self._augmentation, seed)
+        if self._seed is None:
+            self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        crops = Crops(self._spans["train"], self.mel_spec, self._crop_frames, self._augmentation, self._seed)
         return CropLoader(
             crops, self.batch_size, self._batches_per_epoch, self.trainer, **self._loader_options
         )
@@ -127,6 +128,14 @@ class SingingData(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         return self._clip_loader(self._spans["test"] or self._spans["val"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "seed": self._seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_format(state_dict)
+        if self._seed is None:
+            self._seed = state_dict["seed"]
 
     def _clip_loader(self, spans: list[Span]) -> DataLoader[Any] | list[DataLoader[Any]]:
         if not spans:

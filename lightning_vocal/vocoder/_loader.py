@@ -14,6 +14,14 @@ from lightning_vocal.vocoder._crops import Crops
 FORMAT_VERSION = 1
 
 
+def require_known_format(state: dict[str, int]) -> None:
+    if state["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint's data state has format {state['format_version']}, and this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade lightning-vocal."
+        )
+
+
 class CropLoader:
     """Batches of consecutive crops, shared out among the ranks. Its only state is a count of batches.
 
@@ -66,9 +74,5 @@ class CropLoader:
         return {"format_version": FORMAT_VERSION, "batches": self._done}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint's data position has format {state['format_version']}, and this release "
-                f"reads up to {FORMAT_VERSION}. Upgrade lightning-vocal."
-            )
+        require_known_format(state)
         self._done = state["batches"]

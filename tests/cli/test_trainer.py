@@ -80,6 +80,16 @@ def test_a_users_module_without_a_folder_gets_lightnings_versions():
     assert float(Path("tested").read_text()) == pytest.approx(1 - 0.9**4)
 
 
+@pytest.mark.parametrize(
+    "logger", ["false", "'{class_path: CSVLogger, init_args: {save_dir: l, version: 1}}'"]
+)
+def test_a_run_is_guarded_wherever_its_logger_puts_it(logger):
+    command = f"fit {MINE} --trainer.max_steps 1 --trainer.logger {logger}"
+    run(command)
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        run(command)
+
+
 def test_resuming_passes_over_a_damaged_checkpoint_and_never_starts_over():
     run(f"fit {MINE} --out run --resume --trainer.max_steps 2")
     (whole,) = Path("run/checkpoints").iterdir()

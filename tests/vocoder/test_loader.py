@@ -107,6 +107,12 @@ def test_a_run_resumed_from_any_checkpoint_goes_on_with_the_same_crops(module, l
             assert torch.equal(resumed, expected[step:]), step
 
 
+def test_a_resumed_run_keeps_its_seed_under_another_global_one(monkeypatch):
+    expected = fit(singing(), callbacks=[ModelCheckpoint("all", "{step}", save_top_k=-1)], max_epochs=2)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert torch.equal(fit(singing(), ckpt_path="all/step=3.ckpt", max_epochs=2), expected[3:])
+
+
 def test_without_a_trainer_the_loader_resumes_from_its_own_state():
     loader = singing().train_dataloader()
     run = [(batch["audio"], loader.state_dict()) for _ in range(2) for batch in loader]
