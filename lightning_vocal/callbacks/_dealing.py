@@ -86,7 +86,8 @@ def _whole_set(hands: Sequence[list[list[Any]]], batch_size: int | None) -> list
         indices = _interleave([[index for batch in hand for index in batch] for hand in hands])
         indices = list({repr(index): index for index in indices}.values())
         return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
-    batches, seen = [], set()
+    batches = []
+    seen: set[str] = set()
     for batch in _interleave(hands):
         if fresh := {repr(index): index for index in batch if repr(index) not in seen}:
             batches.append(list(fresh.values()))

@@ -63,7 +63,7 @@ class Sampling:
     def _run(self, job: Job) -> None:
         results = [Result(item, _default_name(item)) for item in job.items]
         errors: list[str] = []
-        clips = []
+        clips: Sequence[Clip] = ()
         with self._attempt("synthesize", errors, results):
             clips = self._synthesize(job, results)
         if errors and job.singles:  # one item may be to blame, or the size of the batch

@@ -86,7 +86,8 @@ class EvalSet:
         sizes = dict(sorted(pair for part in self.ranks.share(self._sizes) for pair in part.items()))
         batches, total = [], 0
         for number, size in sizes.items():
-            batches.append((number, range(total, total := total + (size or 1))))
+            batches.append((number, range(total, total + (size or 1))))
+            total += size or 1
         wanted = total if samples < 0 else min(samples, total)
         rows: list[tuple[int, int]] = []
         count = wanted * len(batches) // max(total, 1)
@@ -96,21 +97,18 @@ class EvalSet:
             count += 1
 
         number_at = {position: number for number, position in rows}
-        reader = _Reader(self.loader)
+        items, reader = self._items(list(number_at), logged), _Reader(self.loader)
         return [
             Job(list(group), partial(reader.read, number // self.ranks.replicas), sizes[number])
-            for number, group in groupby(
-                self._items(list(number_at), logged), lambda i: number_at[i.position]
-            )
+            for number, group in groupby(items, lambda item: number_at[item.position])
             if number in self._sizes
         ]
 
 
 def _load(loader: DataLoader, indices: list[Any]) -> Any:
     # Without workers, so that the job's seed also governs the dataset and only one batch is in memory.
-    return next(
-        iter(loader_with(loader, batch_sampler=[indices], num_workers=0, timeout=0, pin_memory=False))
-    )
+    (batch,) = loader_with(loader, batch_sampler=[indices], num_workers=0, timeout=0, pin_memory=False)
+    return batch
 
 
 class _Reader:

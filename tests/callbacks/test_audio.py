@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_vocal import Clip, SVSValidation
-from lightning_vocal.audio import load_audio
-from lightning_vocal.metrics import MelDistance
+from lightning_vocal.audio import load_audio, track_pitch
+from lightning_vocal.metrics import MelDistance, PitchAccuracy
 from tests.callbacks import toys
 from tests.callbacks.toys import RATE, Level, Toy, items, loader, validate, warned
 
@@ -255,6 +255,18 @@ def test_the_decoder_and_the_metrics_models_exist_only_during_the_pass(ending):
         assert [model() for model in built] == [None, None]
     finally:
         gc.enable()
+
+
+def test_each_reference_is_analysed_once_in_a_whole_fit():
+    tracked = []
+
+    def tracker(audio, *args, **kwargs):
+        tracked.append(audio.sum().item())
+        return track_pitch(audio, *args, **kwargs)
+
+    callback = SVSValidation(metrics=[PitchAccuracy(tracker=tracker)], on_error="raise")
+    toys.trainer(callback, max_epochs=3).fit(Toy(), loader(2), loader(2))
+    assert len(tracked) == len(set(tracked)) == 2 + 3 * 2
 
 
 def test_clips_are_let_go_batch_by_batch():

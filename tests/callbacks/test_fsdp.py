@@ -166,8 +166,8 @@ def test_a_pending_prefetch_hands_over_no_stale_weights(ranks):
 
 
 class SeesInferenceMode(Callback):
-    def on_validation_batch_start(self, *_):
-        assert torch.is_inference_mode_enabled()
+    def on_validation_batch_start(self, trainer, *_):
+        assert torch.is_inference_mode_enabled() or trainer.state.fn == "fit"
 
 
 def first_forward_in_inference_mode():

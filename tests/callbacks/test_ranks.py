@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_vocal import FSDPReshard, SVSValidation
+from lightning_vocal import Clip, FSDP2Strategy, FSDPReshard, GANDDPStrategy, GANModule, SVSValidation
 from lightning_vocal.audio import load_audio
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, Toy, exact_losses, items, loader, on_ranks, validate, warned
@@ -78,6 +78,36 @@ def fit(strategy, validating):
     return toys.local_state(module), modes, toys.logged(trainer), module.statistics
 
 
+class AveragedGAN(GANModule):
+    def generate(self, batch):
+        return self.generator(batch["x"])
+
+    def discriminator_loss(self, batch, fake):
+        return {"fake": self.discriminator(fake).square().mean()}
+
+    def generator_loss(self, batch, fake):
+        return {"adversarial": (1 - self.discriminator(fake)).square().mean()}
+
+    def synthesize(self, batch):
+        return [Clip(self.generator(x[None])[0], toys.RATE) for x in batch["x"]]
+
+
+def gan_levels(strategy):
+    """The logged score, and what the averaged and the trained generator give."""
+    module = AveragedGAN(toys.Network(), torch.nn.Linear(4, 1), ema_decay=0.9)
+    world = torch.distributed.get_world_size()
+    trainer = toys.trainer(SVSValidation(metrics=[Level()]), strategy=strategy, devices=world)
+    trainer.fit(module, loader(4 * world), loader(3))
+
+    @torch.no_grad()
+    def level():
+        return module.generator.eval()(next(iter(loader(3, 3)))["x"]).abs().mean().item()
+
+    with module.ema_weights():
+        averaged = level()
+    return toys.logged(trainer)["val/level"], averaged, level()
+
+
 def raising(strategy):
     try:
         run(strategy, loader(5), faults={2: ZeroDivisionError}, on_error="raise")
@@ -119,6 +149,7 @@ def every_case(folder):
         found["keys"] = validate(SVSValidation(audio_samples=0), loader(5, 1), Uneven(), **options)
         found["metric"] = validate(SVSValidation(metrics=[Picky()]), loader(5), ReadsOnRankZero(), **options)
         found["stock"] = stock(options)
+        found["gan"] = [gan_levels(GANDDPStrategy()), gan_levels(FSDP2Strategy(wrap=[toys.Block]))]
     return found
 
 
@@ -187,6 +218,12 @@ def test_all_ranks_evaluate_with_the_same_running_statistics(ranks, strategy):
     first, *others = [found[strategy, "fit"][0][3] for found in ranks]
     assert len(first) == 5
     assert all(other == first for other in others)
+
+
+def test_a_gan_is_sampled_with_its_averaged_weights(ranks):
+    for logged, averaged, trained in ranks[0]["gan"]:
+        assert logged == pytest.approx(averaged, rel=1e-6)
+        assert logged != pytest.approx(trained, rel=1e-5)
 
 
 def test_without_the_callback_padding_skews_even_a_rightly_weighted_loss(ranks):
