@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_vocal.distributed._reduce import Ranks
-from lightning_vocal.distributed._torch_validation import loader_with
+from lightning_vocal.distributed._torch import loader_with
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_vocal.callbacks._dealing import Deal, batch_number, count_items, deal_of
 from lightning_vocal.callbacks._losses import LossTally
 from lightning_vocal.distributed._reduce import Ranks
-from lightning_vocal.distributed._torch_validation import loader_with
+from lightning_vocal.distributed._torch import loader_with
 
 
 @dataclass(frozen=True)

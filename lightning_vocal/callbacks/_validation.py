@@ -28,14 +28,14 @@ from lightning_vocal.callbacks._random import forked_randomness, reseed
 from lightning_vocal.callbacks._results import audio_values, failure_warnings, in_order
 from lightning_vocal.callbacks._sampling import Result, Sampling
 from lightning_vocal.callbacks._sets import EvalSet, Item
-from lightning_vocal.distributed import _lightning_validation as internals
+from lightning_vocal.distributed import _lightning as lightning
 from lightning_vocal.distributed._fsdp import prepare_for_inference, reshard, unsharded
 from lightning_vocal.distributed._reduce import Ranks
-from lightning_vocal.distributed._torch_validation import buffers_of_rank_zero
+from lightning_vocal.distributed._torch import buffers_of_rank_zero
 from lightning_vocal.metrics import ClipMetric
 
 
-class SVSValidation(internals.EarlyCallback):
+class SVSValidation(lightning.EarlyCallback):
     """Validates any LightningModule, with the same numbers and the same audio on any number of ranks.
 
     It asks the module for two things, and either alone is enough:
@@ -106,7 +106,7 @@ class SVSValidation(internals.EarlyCallback):
         # Lightning evaluates only a module that has the step, so lend one to a module that only sings.
         for step in ("validation_step", "test_step"):
             if self._samples(module) and not is_overridden(step, module):
-                self._until_teardown.enter_context(internals.overriding(module, step, _no_step))
+                self._until_teardown.enter_context(lightning.overriding(module, step, _no_step))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(self, trainer)
@@ -129,13 +129,13 @@ class SVSValidation(internals.EarlyCallback):
 
         @own_randomness()
         def deal(loader: object) -> object:
-            return dealt(loader, self._ranks, internals.splits_loaders(trainer))
+            return dealt(loader, self._ranks, lightning.splits_loaders(trainer))
 
-        self._until_teardown.enter_context(internals.preparing_eval_loaders(trainer, deal))
-        self._until_teardown.enter_context(internals.opening_eval_loaders_in(trainer, own_randomness))
+        self._until_teardown.enter_context(lightning.preparing_eval_loaders(trainer, deal))
+        self._until_teardown.enter_context(lightning.opening_eval_loaders_in(trainer, own_randomness))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders = internals.eval_loaders(trainer)
+        loaders = lightning.eval_loaders(trainer)
         self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
         self._until_run_ends.enter_context(forked_randomness(pl_module.device))
         prepare_for_inference(pl_module)
@@ -257,7 +257,7 @@ class SVSValidation(internals.EarlyCallback):
                     folder.name_clip(result)
             if clip := clips.get(result.item):
                 with self._attempt(f"log {result.name}"):
-                    self._media.log(f"{_prefix(trainer)}/{result.name}", clip, internals.logger_step(trainer))
+                    self._media.log(f"{_prefix(trainer)}/{result.name}", clip, lightning.logger_step(trainer))
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:
@@ -290,4 +290,4 @@ def _log(trainer: Trainer, pooled: dict[str, float], per_loader: list[dict[str, 
     for index, own in enumerate(per_loader if len(per_loader) > 1 else ()):
         values |= {f"{key}/dataloader_idx_{index}": value for key, value in own.items()}
     for key, value in values.items():
-        internals.log_reduced(trainer, f"{_prefix(trainer)}/{key}", value)
+        lightning.log_reduced(trainer, f"{_prefix(trainer)}/{key}", value)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_vocal._files import atomic_path
+from lightning_vocal.cli._options import add_out
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_SUMMARY_VERSION = 1
+FORMAT_VERSION = 1
 _MARKER = ".lightning-vocal-demo"  # --overwrite deletes only in a folder that has it
 _PRODUCTS = ("summary.json", "vocoder.ckpt", "generated", "reference", "logs", "synthetic")
 _ROWS = {
@@ -26,7 +27,7 @@ _ROWS = {
 
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    out = args.out.expanduser()
+    out = args.out
     earlier = _earlier_run(out, args.overwrite)
 
     from rich.console import Console
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
 
     first, last = training.train(data, out, args.steps, args.seed, console)
     with atomic_path(out / "summary.json") as temporary:
-        summary = {"version": _SUMMARY_VERSION, "first": first, "last": last}
+        summary = {"format_version": FORMAT_VERSION, "first": first, "last": last}
         temporary.write_text(json.dumps(summary, indent=2) + "\n")
     _report(console, first, last, out, synthetic=args.folder is None)
 
@@ -67,7 +68,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         nargs="?",
         help="recordings of solo singing, or a list (default: synthetic)",
     )
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write the run")
+    add_out(parser, "where to write the run")
     parser.add_argument("--steps", metavar="N", type=int, default=400, help="batches (default: %(default)s)")
     parser.add_argument(
         "--seed", metavar="N", type=int, default=0, help="of the weights and crops (default: 0)"
@@ -83,8 +84,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _earlier_run(out: Path, overwrite: bool) -> list[Path]:
     """What this run will replace, if it may."""
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"--out {out} is a file, not a folder.")
     earlier = [out / name for name in _PRODUCTS if (out / name).exists()]
     if earlier and not (out / _MARKER).exists():
         raise FileExistsError(f"{earlier[0]} exists and is not from an earlier demo. Choose another --out.")

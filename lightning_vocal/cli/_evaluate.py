@@ -14,7 +14,7 @@ from rich.progress import track
 from rich.table import Table
 
 from lightning_vocal._files import atomic_path
-from lightning_vocal.cli._options import add_device, choose_device
+from lightning_vocal.cli._options import add_device, add_out, choose_device
 
 if TYPE_CHECKING:
     from lightning_vocal.metrics import ClipMetric
@@ -81,7 +81,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("generated", metavar="GENERATED", help="a folder, a list of files, a wav.scp or one recording")
     add("reference", metavar="REFERENCE", help="the same, for what should have been sung")
-    add("--out", type=Path, required=True, metavar="DIR", help=f"gets {', '.join(_OUTPUTS)}")
+    add_out(parser, f"gets {', '.join(_OUTPUTS)}")
     add(
         "--metrics",
         nargs="+",

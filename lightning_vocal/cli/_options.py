@@ -1,10 +1,22 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+
+def add_out(parser: argparse.ArgumentParser, meaning: str = "where to write") -> None:
+    parser.add_argument("--out", metavar="DIR", type=_folder, required=True, help=meaning)
+
+
+def _folder(text: str) -> Path:
+    path = Path(text).expanduser()  # a shell leaves the tilde in --out=~/runs
+    if path.exists() and not path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a file, not a folder.")
+    return path
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_vocal._files import atomic_path
-from lightning_vocal.cli._options import add_device, choose_device
+from lightning_vocal.cli._options import add_device, add_out, choose_device
 
 if TYPE_CHECKING:
     from lightning_vocal.audio._sources import Recording
@@ -74,13 +74,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("paths", metavar="PATH", nargs="+", help="files, folders, file lists or wav.scp")
-    add(
-        "--out",
-        metavar="DIR",
-        type=lambda path: Path(path).expanduser(),
-        required=True,
-        help="where to write",
-    )
+    add_out(parser)
     add("--clips", action="store_true", help="also cut the phrases into DIR/clips/<name>/")
     for flag, default, meaning in [
         ("--min-seconds", 0.5, "drop shorter phrases"),
@@ -108,8 +102,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _check_out(out: Path, recordings: Sequence["Recording"], overwrite: bool) -> None:
     from lightning_vocal.audio._names import safe_path
 
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"--out {out} is a file, not a folder.")
     for name, path in recordings:
         if path.resolve().is_relative_to((out / "clips").resolve()):
             raise ValueError(f"{path} is an input, and lies where clips are written. Choose another --out.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_vocal.cli._options import add_device, choose_device
+from lightning_vocal.cli._options import add_device, add_out, choose_device
 
 if TYPE_CHECKING:
     from lightning_vocal.vocoder import Generator
@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
 
     from lightning_vocal.vocoder import load_vocoder
 
-    jobs = _plan(args.paths, args.out.expanduser(), args.overwrite)
+    jobs = _plan(args.paths, args.out, args.overwrite)
     generator = load_vocoder(args.model).to(choose_device(args.device))
     generator.stochastic = not args.no_noise
     console, failures = Console(stderr=True), []
@@ -72,7 +72,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, an export or an openvpi folder")
     parser.add_argument("paths", metavar="PATH", nargs="+", help="files, folders, file lists or wav.scp")
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write")
+    add_out(parser)
     parser.add_argument("--semitones", metavar="N", type=float, default=0, help="transpose up or down")
     add_device(parser)
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="of the source's noise (default: 0)")
@@ -94,8 +94,6 @@ def _plan(paths: Sequence[str], out: Path, overwrite: bool) -> list[tuple[Path, 
     from lightning_vocal.audio._names import safe_path
     from lightning_vocal.audio._sources import AUDIO_SUFFIXES, find_recordings
 
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"--out {out} is a file, not a folder.")
     recordings = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
     jobs = [(path, safe_path(out, name, ".wav")) for name, path in recordings]
     inputs = {_identity(source) for source, _ in jobs}

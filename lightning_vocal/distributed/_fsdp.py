@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from lightning_vocal.distributed._torch_validation import (
+from lightning_vocal.distributed._torch import (
     clear_forward_state,
     has_gathered,
     initialize_as_root,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_vocal.distributed._lightning_training import put_callback_first, set_last_batch, uncount_batch
+from lightning_vocal.distributed._lightning import put_callback_first, set_last_batch, uncount_batch
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 

@@ -4,8 +4,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from lightning_vocal.distributed._lightning_training import ddp_options
-from lightning_vocal.distributed._torch_training import broadcast_from_rank_zero
+from lightning_vocal.distributed._lightning import ddp_options
+from lightning_vocal.distributed._torch import broadcast_from_rank_zero
 
 
 class Buffers:

@@ -1,7 +1,7 @@
 """What a GANModule adds to a checkpoint, and reading the generator out of one.
 
-`checkpoint["gan"]` holds `version`; `generator_prefix`, the start of the generator's keys in `state_dict`;
-`step`; and `ema`, the generator's averaged parameters by their own names, empty if there are none.
+`checkpoint["gan"]` holds `format_version`; `generator_prefix`, the start of the generator's keys in
+`state_dict`; `step`; and `ema`, the generator's averaged parameters by their own names, if there are any.
 Unless only weights were saved, it also holds `progress` (a Progress) and `ranks`, for each rank its
 `random` generators' and resumable `loaders`' states.
 """
@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_vocal.gan._ema import uncompiled
 
 KEY = "gan"
-VERSION = 1
+FORMAT_VERSION = 1
 
 
 @dataclass
@@ -37,10 +37,10 @@ class Progress:
 def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Our entry of a checkpoint; empty if something else wrote the checkpoint."""
     entry = checkpoint.get(KEY, {})
-    if entry and entry["version"] > VERSION:
+    if entry and entry["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"This checkpoint is in GAN format {entry['version']}, and this lightning_vocal reads up to "
-            f"{VERSION}. Upgrade lightning_vocal."
+            f"This checkpoint is in GAN format {entry['format_version']}, and this lightning_vocal reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightning_vocal."
         )
     return entry
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vocal.distributed._shards import laid_out_like, local, whole
-from lightning_vocal.distributed._torch_training import lerp_each
+from lightning_vocal.distributed._torch import lerp_each
 
 
 def uncompiled(name: str) -> str:

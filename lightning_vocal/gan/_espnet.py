@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_vocal.distributed._shards import local
-from lightning_vocal.distributed._torch_training import scale_each
+from lightning_vocal.distributed._torch import scale_each
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._losses import Losses, detach
 from lightning_vocal.gan._module import GANModule

@@ -12,9 +12,9 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_vocal.distributed._lightning_training import call_before_optimizer_step
+from lightning_vocal.distributed._lightning import call_before_optimizer_step
 from lightning_vocal.distributed._shards import local, total_norm
-from lightning_vocal.distributed._torch_training import scale_each
+from lightning_vocal.distributed._torch import scale_each
 from lightning_vocal.gan._losses import Losses, Means
 from lightning_vocal.gan._options import Options
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from lightning_vocal.distributed._fsdp import reshard
-from lightning_vocal.distributed._lightning_training import callbacks_of, set_logger_step
+from lightning_vocal.distributed._lightning import callbacks_of, set_logger_step
 from lightning_vocal.gan._buffers import Buffers
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._losses import Losses, detach, weigh

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_vocal.distributed._lightning_training import callbacks_of, ddp_options, saves_by_the_clock
+from lightning_vocal.distributed._lightning import callbacks_of, ddp_options, saves_by_the_clock
 
 MakeOptimizer = Callable[[Iterable], Optimizer]
 MakeScheduler = Callable[[Optimizer], LRScheduler]

@@ -10,9 +10,16 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_vocal.distributed import _lightning_training as lightning
+from lightning_vocal.distributed import _lightning as lightning
 from lightning_vocal.distributed._lockstep import keep_lockstep, was_stopped
-from lightning_vocal.gan._checkpoint import KEY, VERSION, Progress, random_state, read_entry, set_random_state
+from lightning_vocal.gan._checkpoint import (
+    FORMAT_VERSION,
+    KEY,
+    Progress,
+    random_state,
+    read_entry,
+    set_random_state,
+)
 from lightning_vocal.gan._ema import EMA, uncompiled
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._options import Options, prepare_trainer
@@ -188,7 +195,7 @@ class Run(Callback):
         generator = self.module.generator
         path = next(name for name, module in self.module.named_modules() if module is generator)
         checkpoint[KEY] = entry = {
-            "version": VERSION,
+            "format_version": FORMAT_VERSION,
             "generator_prefix": uncompiled(f"{path}."),
             "step": self.step,
             "ema": self.ema.state_dict(generator),

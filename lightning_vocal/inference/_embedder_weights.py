@@ -61,7 +61,7 @@ def _from_onnx(layers: list[Layer]) -> Tensors:
     # A shortcut may be listed before or after the branch beside it; the order within each kind is fixed.
     names = sorted(shapes, key=lambda name: shapes[name][-1])
     convolutions.sort(key=lambda weights: weights[0].shape[-1])
-    tensors = {}
+    tensors: Tensors = {}
     for name, (weight, bias) in zip(
         [*names, "linear"], convolutions + of_kind(layers, "Linear", 1), strict=True
     ):

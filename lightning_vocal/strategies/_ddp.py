@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_vocal.distributed._lightning_training import copy_state_from_rank_zero, wrap_in_ddp
+from lightning_vocal.distributed._lightning import copy_state_from_rank_zero, wrap_in_ddp
 from lightning_vocal.distributed._lockstep import keep_lockstep
 from lightning_vocal.gan import GANModule
 

@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_vocal.callbacks import FSDPReshard
-from lightning_vocal.distributed import _lightning_training as lightning
+from lightning_vocal.distributed import _lightning as lightning
 from lightning_vocal.distributed._fsdp import reshard
 from lightning_vocal.distributed._lockstep import keep_lockstep
 from lightning_vocal.distributed._shards import laid_out_like, whole
-from lightning_vocal.distributed._torch_training import broadcast_from_rank_zero
+from lightning_vocal.distributed._torch import broadcast_from_rank_zero
 
 
 class FSDP2Strategy(ModelParallelStrategy):

@@ -12,13 +12,13 @@ from lightning_vocal.vocoder._harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder._nsf_hifigan import NSFHiFiGAN
 
 ENTRY = "lightning_vocal.vocoder"  # the description's key in a checkpoint and in an export's metadata
-_VERSION = 1
+FORMAT_VERSION = 1
 _ARCHITECTURES: dict[str, type[Generator]] = {"NSFHiFiGAN": NSFHiFiGAN, "HarmonicNoise": HarmonicNoise}
 _FREE_TO_CHANGE = ("hidden_noise", "pitch_controllable")
 
 
 class Description(TypedDict):
-    version: int
+    format_version: int
     architecture: str
     mel_spec: dict[str, Any]
     arguments: dict[str, Any]
@@ -26,7 +26,10 @@ class Description(TypedDict):
 
 def make_description(architecture: str, mel_spec: MelSpec, arguments: dict[str, Any]) -> Description:
     return Description(
-        version=_VERSION, architecture=architecture, mel_spec=asdict(mel_spec), arguments=arguments
+        format_version=FORMAT_VERSION,
+        architecture=architecture,
+        mel_spec=asdict(mel_spec),
+        arguments=arguments,
     )
 
 
@@ -55,10 +58,10 @@ def build(description: Description, where: Path) -> Generator:
 
 def stored_mel(description: Description, where: str | Path) -> MelSpec:
     """The mel specification in a description, unless a later release wrote it."""
-    if description["version"] > _VERSION:
+    if description["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"The vocoder in {where} has format {description['version']}, and this release reads up to "
-            f"{_VERSION}. Upgrade lightning-vocal."
+            f"The vocoder in {where} has format {description['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightning-vocal."
         )
     return MelSpec(**description["mel_spec"])
 

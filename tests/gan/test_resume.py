@@ -105,7 +105,7 @@ def test_a_run_that_was_already_at_max_steps_saves_what_it_loaded(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     fit(Toy(), batches([2])).save_checkpoint(path := tmp_path / "new.ckpt")
     checkpoint = torch.load(path, weights_only=True)
-    checkpoint["gan"]["version"] += 1
+    checkpoint["gan"]["format_version"] += 1
     torch.save(checkpoint, path)
     with pytest.raises(ValueError, match="Upgrade lightning_vocal"):
         Toy.load_from_checkpoint(path)

@@ -1,16 +1,35 @@
-"""The private parts of PyTorch that validation needs."""
+"""Every use of PyTorch's private attributes: first training's, then validation's."""
 
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+
+_BUCKET_BYTES = 250 * 2**20  # as DistributedDataParallel broadcasts
+
+
+def broadcast_from_rank_zero(tensors: list[Tensor]) -> None:
+    """Overwrite many tensors with rank 0's, in few collectives."""
+    if tensors and dist.group.WORLD is not None:
+        dist._broadcast_coalesced(dist.group.WORLD, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
+
+
+def scale_each(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    if tensors:
+        torch._foreach_lerp_(tensors, ends, weight)
 
 
 def _param_groups(module: FSDPModule) -> list[Any]:
