@@ -39,8 +39,8 @@ def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     entry = checkpoint.get(KEY, {})
     if entry and entry["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"This checkpoint is in GAN format {entry['format_version']}, and this lightning_vocal reads up to "
-            f"{FORMAT_VERSION}. Upgrade lightning_vocal."
+            f"This checkpoint is in GAN format {entry['format_version']}, and this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade lightning-vocal."
         )
     return entry
 

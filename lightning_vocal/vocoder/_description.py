@@ -60,8 +60,8 @@ def stored_mel(description: Description, where: str | Path) -> MelSpec:
     """The mel specification in a description, unless a later release wrote it."""
     if description["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"The vocoder in {where} has format {description['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade lightning-vocal."
+            f"The vocoder in {where} has format {description['format_version']}, and this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade lightning-vocal."
         )
     return MelSpec(**description["mel_spec"])
 

@@ -107,5 +107,5 @@ def test_a_newer_format_is_refused(tmp_path):
     checkpoint = torch.load(path, weights_only=True)
     checkpoint["gan"]["format_version"] += 1
     torch.save(checkpoint, path)
-    with pytest.raises(ValueError, match="Upgrade lightning_vocal"):
+    with pytest.raises(ValueError, match="Upgrade lightning-vocal"):
         Toy.load_from_checkpoint(path)
