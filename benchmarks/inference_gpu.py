@@ -77,7 +77,7 @@ def eager(module, math):
     return run
 
 
-def fused_cudnn(x, weight, bias, residual=None, *, stride=1, slope=0.0):
+def fused_cudnn(x, weight, bias, residual=None, *, stride=1, slope=0.0, dtype=None):
     """`conv2d` through cuDNN's own fusion of bias, residual and ReLU: the hardest baseline."""
     if slope:
         return conv2d.reference(x, weight, bias, stride=stride, slope=slope)
@@ -85,9 +85,8 @@ def fused_cudnn(x, weight, bias, residual=None, *, stride=1, slope=0.0):
     rest = bias.to(x.dtype), (stride, stride), (1, 1), (1, 1), 1
     if residual is None:
         return torch.cudnn_convolution_relu(x, weight, *rest).permute(0, 2, 3, 1)
-    return torch.cudnn_convolution_add_relu(x, weight, residual.permute(0, 3, 1, 2), 1, *rest).permute(
-        0, 2, 3, 1
-    )
+    y = torch.cudnn_convolution_add_relu(x, weight, residual.permute(0, 3, 1, 2), 1, *rest)
+    return y.permute(0, 2, 3, 1).to(dtype or x.dtype)
 
 
 def baselines(segmenter, embedder, audio, fbank):

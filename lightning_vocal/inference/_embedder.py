@@ -22,7 +22,7 @@ from lightning_vocal.inference._windows import (
     step_samples,
     stretch,
 )
-from lightning_vocal.kernels._conv2d import conv2d
+from lightning_vocal.kernels._conv2d import AVX512, conv2d
 from lightning_vocal.kernels._stats_pool import stats_pool
 from lightning_vocal.kernels._winograd import transform_weight, winograd
 
@@ -57,6 +57,7 @@ class Embedder(Model):
         Args:
             source: A hub name, a folder, or an ONNX, safetensors, pyannote or WeSpeaker checkpoint file.
             math: "fp32", "tf32", "fp16" or "bf16". The filter bank, the pooling and all sums stay in fp32.
+                Under "bf16", the first stage is in fp16 on CUDA and in fp32 on the CPU.
             backend: "triton", "torch", or "auto": Triton on CUDA, once it has agreed with PyTorch there.
             cuda_graph: Whether to capture each batch class once and replay it.
         """
@@ -124,17 +125,16 @@ class Embedder(Model):
     def _forward(self, fbank: Tensor, masks: Tensor) -> Tensor:
         """Feature maps are `(batch, time, frequency, channels)`. A block's result replaces its shortcut."""
         slot, spare = "even", "odd"
-        x = self._conv("conv1", slot, fbank.to(self._dtype)[..., None].contiguous())
+        x = self._conv("conv1", slot, fbank.to(self._dtype_of("conv1"))[..., None].contiguous())
         for name, _, _, stride in BLOCKS:
             inner = self._conv(f"{name}.conv1", "inner", x, stride=stride)
             if stride > 1:
                 slot, spare = spare, slot
                 x = self._conv(f"{name}.shortcut", slot, x, stride=stride, slope=1.0)
-            x = self._conv(f"{name}.conv2", slot, inner, x)
+            x = self._conv(f"{name}.conv2", slot, inner, x, dtype=self._dtype if name == "layer1.2" else None)
         statistics = self._op(stats_pool, "inner", x.flatten(2), masks)
-        return self._op(conv2d, spare, statistics[:, None], *self._layers["linear"], slope=1.0, exact=True)[
-            :, 0
-        ]
+        weight, bias = self._layers["linear"]
+        return self._op(conv2d, spare, statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]
 
     def _conv(
         self, name: str, slot: str, x: Tensor, residual: Tensor | None = None, **options: Any
@@ -144,6 +144,12 @@ class Embedder(Model):
             return winograd(x, weight, bias, residual)
         return self._op(conv2d, slot, x, weight, bias, residual, **options)
 
+    def _dtype_of(self, layer: str) -> torch.dtype:
+        """The first stage in bf16 would take the cosine with fp32 below 0.999, so it gets more digits."""
+        if self.math == "bf16" and layer.startswith(("conv1", "layer1")):
+            return torch.float32 if self.device.type == "cpu" else torch.float16
+        return self._dtype
+
     def _prepare(self) -> dict[str, Any]:
         w = self._weights.tensors
         # The published layout has frequency before time, and pools channels before frequency.
@@ -152,10 +158,12 @@ class Embedder(Model):
             "mel": _fbank.mel_filters().to(self.device),
             "linear": self._layer(linear, w["linear.bias"], torch.float32),
         }
+        # With AVX-512, or with fewer than 64 channels, Winograd's transforms cost more than they save.
+        use_winograd = self._on_threads and self._dtype == torch.float32 and not AVX512
         for name in [key.removesuffix(".weight") for key, tensor in w.items() if tensor.ndim == 4]:
-            weight, bias = self._layer(w[f"{name}.weight"].permute(0, 3, 2, 1), w[f"{name}.bias"])
-            # With fewer channels, Winograd's transforms cost more than they save.
-            if self._on_threads and self._dtype == torch.float32 and len(weight) == weight.shape[3] >= 64:
+            weight = w[f"{name}.weight"].permute(0, 3, 2, 1)
+            weight, bias = self._layer(weight, w[f"{name}.bias"], self._dtype_of(name))
+            if use_winograd and len(weight) == weight.shape[3] >= 64:
                 weight = transform_weight(weight)
             layers[name] = weight, bias
         return layers

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_vocal.inference._threads import spread
+from lightning_vocal.inference._threads import both
 
 
 def library_lstm(input_weight: Tensor, hidden_weight: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
@@ -15,16 +15,14 @@ def library_lstm(input_weight: Tensor, hidden_weight: Tensor, bias: Tensor) -> C
     """
     directions = list(zip(input_weight, hidden_weight, bias, torch.zeros_like(bias), strict=True))
     if input_weight.device.type != "cpu":
-        both = _module(*directions)
-        return lambda x: both(x.transpose(0, 1))[0].transpose(0, 1)
+        module = _module(*directions)
+        return lambda x: module(x.transpose(0, 1))[0].transpose(0, 1)
     # In float16 the CPU would round the cell state too, which moves the log-probabilities by 0.7.
     forward, backward = (_module(direction).float() for direction in directions)
 
     def layer(x: Tensor) -> Tensor:
         steps = x.transpose(0, 1).float()
-        halves = spread(
-            lambda run: run(), [lambda: forward(steps)[0], lambda: backward(steps.flip(0))[0].flip(0)]
-        )
+        halves = both(lambda: backward(steps.flip(0))[0].flip(0), lambda: forward(steps)[0])[::-1]
         return torch.cat(halves, -1).transpose(0, 1).to(x.dtype)
 
     return layer

@@ -14,7 +14,7 @@ from lightning_vocal.inference._library_lstm import library_lstm
 from lightning_vocal.inference._model import Model, check_choice
 from lightning_vocal.inference._runner import plan
 from lightning_vocal.inference._segmenter_weights import load_segmenter
-from lightning_vocal.inference._threads import spread
+from lightning_vocal.inference._threads import both, has_partner, paired, spread
 from lightning_vocal.inference._weights import Weights
 from lightning_vocal.inference._windows import (
     MAX_SAMPLES,
@@ -42,6 +42,7 @@ _SINC_STRIDE = 10
 _SLOPE = 0.01
 _CHANNELS, _PADDED = 60, 64  # four channels of zeros align every row in memory
 _WINDOWS_A_THREAD = 16
+_STEPS_TO_HALVE = 1000  # a convolution over fewer is not worth a second thread
 
 _Keep = Callable[[str, Tensor], object]
 
@@ -142,9 +143,19 @@ class Segmenter(Model):
     def _sinc(self, windows: Tensor) -> Tensor:
         x = windows.float()[..., None]
         x = self._op(instance_norm, "narrow", x, *self._layers["unit"], slope=1.0, dtype=torch.float32)
-        return self._op(
-            conv_pool, "wide", x, *self._layers["sinc"], stride=_SINC_STRIDE, absolute=True, exact=True
-        )
+        return self._conv_pool("sinc", x, stride=_SINC_STRIDE, absolute=True, exact=True)
+
+    def _conv_pool(self, name: str, x: Tensor, stride: int = 1, **options: bool) -> Tensor:
+        weight, bias = self._layers[name]
+
+        def run(part: Tensor) -> Tensor:
+            return self._op(conv_pool, "wide", part, weight, bias, stride=stride, **options)
+
+        if not has_partner() or x.shape[1] < _STEPS_TO_HALVE:
+            return run(x)
+        middle = x.shape[1] // (6 * stride) * 3 * stride  # where a pool starts
+        overlap = weight.shape[1] - stride
+        return torch.cat(both(lambda: run(x[:, : middle + overlap]), lambda: run(x[:, middle:])), 1)
 
     def _shared_sinc(self, audio: Tensor, step: int) -> Iterator[Tensor]:
         """`_sinc` of each window from one convolution: a window's norm only scales and shifts its part."""
@@ -161,7 +172,7 @@ class Segmenter(Model):
         keep("sinc", x)
         for i in range(3):
             if i:
-                x = self._op(conv_pool, "wide", x, *self._layers[f"conv.{i}"])
+                x = self._conv_pool(f"conv.{i}", x)
                 keep(f"conv.{i}", x)
             x = self._op(
                 instance_norm, "narrow", x, *self._layers[f"norm.{i}"], slope=_SLOPE, dtype=self._dtype
@@ -176,9 +187,8 @@ class Segmenter(Model):
             keep(f"lstm.{i}", x)
         x = x.contiguous()
         for i, (slot, dtype) in enumerate([("wide", self._dtype), ("narrow", torch.float32)]):
-            x = self._op(conv2d, slot, x[:, None], *self._layers[f"linear.{i}"], slope=_SLOPE, dtype=dtype)[
-                :, 0
-            ]
+            weight, bias = self._layers[f"linear.{i}"]
+            x = self._op(conv2d, slot, x[:, None], weight, bias, slope=_SLOPE, dtype=dtype)[:, 0]
             keep(f"linear.{i}", x)
         return self._op(classify, "wide", x, *self._layers["classifier"], exact=True)
 
@@ -195,9 +205,12 @@ class Segmenter(Model):
         threads = torch.get_num_threads()
         rounds = ceil(count / (threads * _WINDOWS_A_THREAD))
         batches = [rows for rows, _ in plan(count, [ceil(count / (threads * rounds))])]
-        return torch.cat(
-            spread(lambda rows: self._decode(torch.cat([*map(self._encode, sinc(rows))])), batches)
-        )
+
+        def run(rows: slice) -> Tensor:
+            with paired():
+                return self._decode(torch.cat([*map(self._encode, sinc(rows))]))
+
+        return torch.cat(spread(run, batches))
 
     @property
     def _persistent(self) -> bool:

@@ -11,6 +11,8 @@ from torch import Tensor
 from lightning_vocal.kernels._launch import New, Op, jit, launch, precision, tl
 from lightning_vocal.kernels._tiles import Tile, choose_tile
 
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
 
 def reference(
     x: Tensor,
@@ -32,14 +34,22 @@ def reference(
         slope: 0 is a ReLU and 1 no activation.
         dtype: Of the result; by default `x`'s.
     """
-    y = F.conv2d(
-        x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias.to(x.dtype), stride, weight.shape[1] // 2
-    ).permute(0, 2, 3, 1)
+    y = _convolve(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride).permute(0, 2, 3, 1)
     if residual is not None:
         y += residual
     if slope != 1:
         F.leaky_relu_(y, slope)
     return y.to(dtype or x.dtype)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+    padding = weight.shape[-1] // 2
+    if x.dtype != torch.bfloat16:
+        return F.conv2d(x, weight, bias.to(x.dtype), stride, padding)
+    # A bias rounded to bf16 is wrong alike in every frame, so no pooling averages its error away.
+    if x.is_cpu and AVX512:
+        return torch.mkldnn_convolution(x, weight, bias, [padding] * 2, [stride] * 2, [1, 1], 1)
+    return F.conv2d(x, weight, None, stride, padding).add_(bias[:, None, None])
 
 
 def kernel(

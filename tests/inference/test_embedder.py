@@ -75,6 +75,24 @@ def test_16_bits_on_the_cpu(embedding_weights, embedding_answers, math):
     assert_alike(result, ResNet34(load_file(embedding_weights))(fbank))
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_bf16_keeps_its_cosine_on_a_hard_window(embedding_weights, speech, device, backend):
+    """With every layer and bias in bf16, this one comes out at 0.998."""
+    model = Embedder.from_pretrained(embedding_weights, device=device, math="bf16", backend=backend)
+    fbank = model.fbank(speech[None, 96_000:256_000]).cpu()
+    assert_alike(model(fbank), ResNet34(load_file(embedding_weights))(fbank))
+
+
+@pytest.mark.parametrize(("math", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03)])
+def test_a_processor_without_avx512(embedding_weights, embedding_answers, monkeypatch, math, tolerance):
+    for module in ("inference._embedder", "kernels._conv2d"):
+        monkeypatch.setattr(f"lightning_vocal.{module}.AVX512", False)
+    fbank = embedding_answers["fbank"][:1, 700:764]
+    result = Embedder.from_pretrained(embedding_weights, math=math)(fbank)
+    expected = ResNet34(load_file(embedding_weights))(fbank)
+    assert (result - expected).norm() < tolerance * expected.norm()
+
+
 def test_a_short_window_through_the_kernels(kernel_device, embedding_weights, embedding_answers):
     model = Embedder.from_pretrained(embedding_weights, device=kernel_device, backend="triton")
     fbank = embedding_answers["fbank"][:1, 700:709]

@@ -83,7 +83,7 @@ def test_a_batch_of_32(segmenter, batch):
 
 
 @pytest.mark.parametrize(("samples", "frames"), [(160_000, 589), (80_000, 293), (1801, 4)])
-def test_one_window(segmenter, speech, oracle, samples, frames):
+def test_one_window(segmenter, speech, oracle, two_threads, samples, frames):
     window = speech[None, 110_000 : 110_000 + samples]
     result = segmenter(window)
     assert result.shape == (1, frames, 7) and Segmenter.num_frames(samples) == frames
