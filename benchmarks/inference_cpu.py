@@ -28,15 +28,16 @@ def runtime(path):
     return lambda x: torch.from_numpy(session.run(None, {name: x.contiguous().numpy()})[0])
 
 
-def race(job, x, repeats, **contenders):
+def race(job, x, turns, calls=1, **contenders):
     """Milliseconds for each contender, and how many times faster ours is."""
     times, results = {name: [] for name in contenders}, {}
-    for _ in range(repeats):
+    for _ in range(turns):
         for name, run in contenders.items():
             time.sleep(0.1)  # both libraries' idle threads spin for a while
-            start = time.perf_counter()
-            results[name] = run(x)
-            times[name].append(1000 * (time.perf_counter() - start))
+            for _ in range(calls):
+                start = time.perf_counter()
+                results[name] = run(x)
+                times[name].append(1000 * (time.perf_counter() - start))
     medians = {name: statistics.median(values) for name, values in times.items()}
     row = {"job": job} | {f"{name} ms": round(value, 1) for name, value in medians.items()}
     row |= {
@@ -54,8 +55,8 @@ def segmenting():
     def theirs(x):
         return torch.cat([session(batch[:, None]) for batch in x.split(32)])
 
-    yield race("segment 1 window", windows(1), 21, ours=ours, onnxruntime=theirs)
-    yield race("segment 32 windows", windows(32), 7, ours=ours, onnxruntime=theirs)
+    yield race("segment 1 window", windows(1), 40, 5, ours=ours, onnxruntime=theirs)
+    yield race("segment 32 windows", windows(32), 11, ours=ours, onnxruntime=theirs)
     yield race(
         "segment 10 minutes",
         recording(600),
@@ -71,13 +72,13 @@ def embedding():
         plain.export(Path(folder, "model.onnx"))
         theirs = runtime(Path(folder, "model.onnx"))
     fbank = ours.fbank(windows(8))
-    yield race("embed 1 window", fbank[:1], 5, ours=ours, onnxruntime=theirs, pytorch=plain)
-    yield race("embed 8 windows", fbank, 3, ours=ours, onnxruntime=theirs, pytorch=plain)
+    yield race("embed 1 window", fbank[:1], 7, 3, ours=ours, onnxruntime=theirs, pytorch=plain)
+    yield race("embed 8 windows", fbank, 5, ours=ours, onnxruntime=theirs, pytorch=plain)
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         yield race(
             "embed 8 windows, bf16",
             fbank,
-            3,
+            5,
             ours=Embedder.from_pretrained(EMBEDDING, math="bf16"),
             onnxruntime=theirs,
         )

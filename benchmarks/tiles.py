@@ -13,10 +13,9 @@ from unittest import mock
 import torch
 from triton.runtime.jit import JITFunction
 
-from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, segmentation
-from lightning_vocal.inference import Embedder, Segmenter
+from benchmarks.inference_inputs import markdown, output_folder
+from benchmarks.kernel_work import record, work
 from lightning_vocal.inference._math import own_math
-from lightning_vocal.inference._model import Model
 from lightning_vocal.kernels import _tiles
 
 CUDA = torch.device("cuda", 0)
@@ -55,24 +54,17 @@ def candidates(key):
     return [(m, n, k, warps, s) for m, n, warps in blocks for k in depths for s in stages]
 
 
-def record():
-    """Each distinct call that the models make, by its key."""
-    calls = {}
-    run = Model._op
-
-    def spy(model, op, slot, *args, exact=False, **options):
-        name, tf32 = op.kernel.__module__.rsplit("._")[-1], model._tf32 and not exact
-        key = _tiles.tile_key(name, args[1], tf32)
-        specs = [None if x is None else (tuple(x.shape), x.dtype) for x in args]
-        calls[key] = specs, options, tf32
-        return run(model, op, slot, *args, exact=exact, **options)
-
-    with mock.patch.object(Model, "_op", spy), mock.patch.object(JITFunction, "run"):
-        for math in ("fp32", "tf32", "fp16"):
-            options = {"device": CUDA, "math": math, "backend": "triton", "cuda_graph": False}
-            Segmenter.from_pretrained(segmentation(), **options)(torch.zeros(32, 160_000))
-            Embedder.from_pretrained(EMBEDDING, **options)(torch.zeros(32, 998, 80), torch.ones(32, 3, 125))
-    return calls
+def distinct_calls():
+    """The arguments' shapes and types, the options and `tf32`, by the key of the tile."""
+    return {
+        _tiles.tile_key(name, args[1], tf32): (
+            [None if x is None else (tuple(x.shape), x.dtype) for x in args],
+            options,
+            tf32,
+        )
+        for math in ("fp32", "tf32", "fp16")
+        for _, name, args, options, tf32, _ in record(math, CUDA)
+    }
 
 
 def prepare(key, call, tile):
@@ -139,7 +131,7 @@ def microseconds(function, launches=4):
 
 def main():
     out = output_folder(__doc__)
-    calls = record()
+    calls = distinct_calls()
     jobs = [(key, call, tile) for key, call in calls.items() for tile in [None, *candidates(key)]]
     with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as workers:
         faults = workers.map(build, jobs, chunksize=2)
@@ -151,17 +143,12 @@ def main():
         current, *others = [trial for trial in trials if trial["key"] == key]
         best = min((t for t in others if not t["fault"]), key=lambda t: t["microseconds"], default=current)
         args, library, kernel = prepare(key, call, best["tile"])
-        result = kernel()
         row = {"op": key[0], "math": key[1], "weight": key[2], "now µs": current["microseconds"]}
         row["best µs"] = best["microseconds"]
         if key[0] != "lstm":  # its reference is a loop; the models' benchmark compares it with cuDNN
             with own_math(CUDA, call[2]):
                 row["PyTorch µs"] = microseconds(library)
-        row["MB"] = sum(x.nbytes for x in [*args, result] if x is not None) / 1e6
-        if key[0].startswith(("conv", "lstm")):
-            outputs = result.numel() // result.shape[-1] * (3 if key[0] == "conv_pool" else 1)
-            row["GFLOP"] = 2 * outputs * args[1].numel() / 1e9
-        rows.append(row)
+        rows.append(row | work(key[0], args, kernel()))
         table += f"    {key}: {best['tile']},\n" if best["tile"] else ""
     (out / "tiles.json").write_text(json.dumps(trials))
     (out / "tiles.md").write_text(f"{markdown(rows)}\n```\n{table}```\n")

@@ -14,7 +14,7 @@ from lightning_vocal.inference._library_lstm import library_lstm
 from lightning_vocal.inference._model import Model, check_choice
 from lightning_vocal.inference._runner import plan
 from lightning_vocal.inference._segmenter_weights import load_segmenter
-from lightning_vocal.inference._threads import both, has_partner, paired, spread
+from lightning_vocal.inference._threads import in_halves, paired, spread
 from lightning_vocal.inference._weights import Weights
 from lightning_vocal.inference._windows import (
     MAX_SAMPLES,
@@ -42,7 +42,6 @@ _SINC_STRIDE = 10
 _SLOPE = 0.01
 _CHANNELS, _PADDED = 60, 64  # four channels of zeros align every row in memory
 _WINDOWS_A_THREAD = 16
-_STEPS_TO_HALVE = 1000  # a convolution over fewer is not worth a second thread
 
 _Keep = Callable[[str, Tensor], object]
 
@@ -147,15 +146,12 @@ class Segmenter(Model):
 
     def _conv_pool(self, name: str, x: Tensor, stride: int = 1, **options: bool) -> Tensor:
         weight, bias = self._layers[name]
-
-        def run(part: Tensor) -> Tensor:
-            return self._op(conv_pool, "wide", part, weight, bias, stride=stride, **options)
-
-        if not has_partner() or x.shape[1] < _STEPS_TO_HALVE:
-            return run(x)
-        middle = x.shape[1] // (6 * stride) * 3 * stride  # where a pool starts
-        overlap = weight.shape[1] - stride
-        return torch.cat(both(lambda: run(x[:, : middle + overlap]), lambda: run(x[:, middle:])), 1)
+        return in_halves(
+            lambda part: self._op(conv_pool, "wide", part, weight, bias, stride=stride, **options),
+            x,
+            size=weight.shape[1] + 2 * stride,
+            hop=3 * stride,
+        )
 
     def _shared_sinc(self, audio: Tensor, step: int) -> Iterator[Tensor]:
         """`_sinc` of each window from one convolution: a window's norm only scales and shifts its part."""
@@ -185,7 +181,9 @@ class Segmenter(Model):
             layer = self._layers[f"lstm.{i}"]
             x = self._persistent_lstm(x, *layer) if self._persistent else layer(x)
             keep(f"lstm.{i}", x)
-        x = x.contiguous()
+        return in_halves(lambda part: self._head(part.contiguous(), keep), x)
+
+    def _head(self, x: Tensor, keep: _Keep) -> Tensor:
         for i, (slot, dtype) in enumerate([("wide", self._dtype), ("narrow", torch.float32)]):
             weight, bias = self._layers[f"linear.{i}"]
             x = self._op(conv2d, slot, x[:, None], weight, bias, slope=_SLOPE, dtype=dtype)[:, 0]

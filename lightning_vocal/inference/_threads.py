@@ -4,10 +4,12 @@ Both models are chains of small operations, which threads share badly: two threa
 a quarter faster than one, but two directions twice as fast.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
@@ -37,17 +39,13 @@ def paired() -> Iterator[None]:
     if not (share := torch.get_num_threads() // 2):
         yield
         return
-    with _pool(1, share) as pool:
+    with _pool(os.cpu_count() or 1, share) as pool:  # each of `spread`'s workers may want one
         torch.set_num_threads(share)
         token = _partner.set(pool)
         try:
             yield
         finally:
             _partner.reset(token)
-
-
-def has_partner() -> bool:
-    return _partner.get() is not None
 
 
 def both(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
@@ -57,16 +55,31 @@ def both(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Ten
     return first(), second()
 
 
+def in_halves(function: Callable[[Tensor], Tensor], x: Tensor, size: int = 1, hop: int = 1) -> Tensor:
+    """`function(x)`, for one that makes a step of output from `size` steps of `x`, every `hop`, on axis 1."""
+    half = ((x.shape[1] - size) // hop + 1) // 2
+    if not (_partner.get() and half):
+        return function(x)
+    first, second = x[:, : (half - 1) * hop + size], x[:, half * hop :]
+    return torch.cat(both(lambda: function(first), lambda: function(second)), 1)
+
+
 @contextmanager
 def _pool(workers: int, share: int) -> Iterator[ThreadPoolExecutor]:
+    threads = torch.get_num_threads()
+    try:
+        yield _executor(workers, share, os.getpid())
+    finally:
+        torch.set_num_threads(threads)  # a new worker also changes the default for threads yet to start
+
+
+@lru_cache(maxsize=8)
+def _executor(workers: int, share: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since oneDNN plans its operations anew in each thread; by process, since a fork has none."""
+
     def prepare() -> None:
         torch.get_num_threads()  # a thread's first call takes on the default, and would undo the next line
         torch.set_num_threads(share)
         torch.set_grad_enabled(False)
 
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(workers, initializer=prepare) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)  # the workers also changed the default for threads yet to start
+    return ThreadPoolExecutor(workers, "lightning_vocal", prepare)

@@ -29,7 +29,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Ten
 
 def pool(y: Tensor) -> Tensor:
     """`(batch, positions, filters)` to `(batch, positions // 3, filters)`."""
-    return y[:, : y.shape[1] // 3 * 3].unflatten(1, (-1, 3)).amax(2)
+    first, second, third = y[:, : y.shape[1] // 3 * 3].unflatten(1, (-1, 3)).unbind(2)
+    return torch.maximum(first, second).clamp_min_(third)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, *, stride: int = 1, absolute: bool = False) -> Tensor:

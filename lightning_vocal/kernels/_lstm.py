@@ -43,7 +43,7 @@ def kernel(gates: Tensor, weight: Tensor, *, dtype: torch.dtype, new: New, tf32:
         tile = choose_tile("lstm", weight, tf32, Tile(1, 1, 2, 8, 1))
         launch(_lstm_float32, (batch, 2), tile, gates, weight, out, steps, HIDDEN=hidden, RESIDENT=tile.depth)
     else:
-        tile = choose_tile("lstm", weight, tf32, Tile(1, 8, 0, 8, 1))
+        tile = choose_tile("lstm", weight, tf32, Tile(1, 8, 0, 8, 3))
         launch(
             _lstm_float16,
             (ceil(batch / tile.columns), 2),
@@ -81,6 +81,27 @@ def _cell(
     return _sigmoid(o, APPROXIMATE) * _tanh(c, APPROXIMATE), c
 
 
+@jit()
+def _resident(weight: tl.tensor, HIDDEN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The four gates' matrices, transposed, to be held in registers through a loop of products.
+
+    Triton leaves a loaded operand in shared memory and reads it again at every step, but keeps the result
+    of a product in registers. Hence exact products with the identity, in strips so that nothing spills.
+    """
+    unit = tl.arange(0, HIDDEN)
+    zeros = tl.zeros((HIDDEN, HIDDEN), tl.float16)
+    i, f, g, o = zeros, zeros, zeros, zeros
+    for start in tl.static_range(0, HIDDEN, 16):
+        term = start + tl.arange(0, 16)
+        strip = weight + term[None, :] * HIDDEN + unit[:, None]
+        identity = (term[:, None] == unit[None, :]).to(tl.float16)
+        i = tl.dot(tl.load(strip), identity, i, out_dtype=tl.float16)
+        f = tl.dot(tl.load(strip + HIDDEN * HIDDEN), identity, f, out_dtype=tl.float16)
+        g = tl.dot(tl.load(strip + 2 * HIDDEN * HIDDEN), identity, g, out_dtype=tl.float16)
+        o = tl.dot(tl.load(strip + 3 * HIDDEN * HIDDEN), identity, o, out_dtype=tl.float16)
+    return i, f, g, o
+
+
 @jit("batch", "steps")
 def _lstm_float16(
     gates: tl.tensor,
@@ -97,14 +118,7 @@ def _lstm_float16(
     direction = tl.program_id(1)
     unit = tl.arange(0, HIDDEN)[:, None]
     window = tl.program_id(0) * WINDOWS + tl.arange(0, WINDOWS)[None, :]
-    weight += direction * 4 * HIDDEN * HIDDEN + tl.arange(0, HIDDEN)[None, :] * HIDDEN + unit
-    # Triton leaves a loaded operand in shared memory and reads it again at every step, but keeps the
-    # result of a product in registers. Hence these exact products with the identity.
-    identity = (unit == tl.arange(0, HIDDEN)[None, :]).to(tl.float16)
-    w_i = tl.dot(tl.load(weight), identity, out_dtype=tl.float16)
-    w_f = tl.dot(tl.load(weight + HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
-    w_g = tl.dot(tl.load(weight + 2 * HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
-    w_o = tl.dot(tl.load(weight + 3 * HIDDEN * HIDDEN), identity, out_dtype=tl.float16)
+    w_i, w_f, w_g, w_o = _resident(weight + direction * 4 * HIDDEN * HIDDEN, HIDDEN)
     gates += ((tl.minimum(window, batch - 1) * steps * 2 + direction) * 4 * HIDDEN + unit).T
     out += (window * steps * 2 + direction) * HIDDEN + unit
 

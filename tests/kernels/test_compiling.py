@@ -32,3 +32,4 @@ def test_every_configuration_compiles_and_fits(capability, segmentation_onnx, em
     assert {k["kernel"] for k in kernels} == PRODUCTS | {"_instance_norm", "_stats_pool", "_lstm_float32"}
     assert [k for k in kernels if k["shared"] > SHARED_MEMORY[capability]] == []
     assert [k for k in kernels if k["kernel"] in PRODUCTS and not k["tensor_cores"]] == []
+    assert [k for k in kernels if k["spilled"]] == []
