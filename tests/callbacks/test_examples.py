@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -8,9 +7,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from examples import own_module
 from lightning_vocal.cli import main
+from tests.manual import ROOT, snippets
 from tests.ranks import run_ranks
 
-ROOT = Path(__file__).parents[2]
 ONE_DEVICE = ["-c", str(ROOT / "examples/singer/one_device.yaml"), "--trainer.accelerator=cpu"]
 FSDP2 = [*ONE_DEVICE, "-c", str(ROOT / "examples/singer/fsdp2.yaml")]
 
@@ -61,7 +60,7 @@ def test_the_singer_under_fsdp2_scores_as_its_checkpoint_does_on_one_device(tmp_
 
 def test_the_snippets_in_the_docs():
     scope = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "docs/validation.md").read_text(), re.DOTALL):
+    for snippet in snippets("docs/validation.md"):
         exec(snippet, scope)
     assert scope["trainer"].callback_metrics["val/audio/clips"] == 5
     assert scope["prompted"][0]["prompt"].shape == torch.Size([8000])

@@ -92,6 +92,22 @@ class AveragedGAN(GANModule):
         return [Clip(self.generator(x[None])[0], toys.RATE) for x in batch["x"]]
 
 
+def gan_state(make_strategy, validating):
+    torch.manual_seed(0), toys.random.seed(0), toys.np.random.seed(0)
+    module = AveragedGAN(toys.Network(), torch.nn.Linear(4, 1), ema_decay=0.9, accumulate_batches=2)
+    world = torch.distributed.get_world_size()
+    trainer = toys.trainer(
+        *[SVSValidation(metrics=[Level()])] * validating,
+        strategy=make_strategy(),
+        devices=world,
+        val_check_interval=3,
+        limit_val_batches=1.0 * validating,
+    )
+    trainer.fit(module, loader(12 * world, shuffle=True), loader(3))
+    assert ("val/level" in trainer.callback_metrics) == validating
+    return toys.local_state(module)
+
+
 def gan_levels(strategy):
     """The logged score, and what the averaged and the trained generator give."""
     module = AveragedGAN(toys.Network(), torch.nn.Linear(4, 1), ema_decay=0.9)
@@ -150,6 +166,10 @@ def every_case(folder):
         found["metric"] = validate(SVSValidation(metrics=[Picky()]), loader(5), ReadsOnRankZero(), **options)
         found["stock"] = stock(options)
         found["gan"] = [gan_levels(GANDDPStrategy()), gan_levels(FSDP2Strategy(wrap=[toys.Block]))]
+        found["gan_fit"] = [
+            (gan_state(make, True), gan_state(make, False))
+            for make in (lambda: "ddp", GANDDPStrategy, FSDP2Strategy)
+        ]
     return found
 
 
@@ -274,6 +294,12 @@ def test_a_users_own_split_is_exact_or_explained(ranks, strategy, kind):
     assert ["cannot deal out" in text for text in warnings] == [True] * (kind in ("split_dataset", "stream"))
     if kind == "sampler":
         assert values == ranks[0][strategy, 7][0]
+
+
+def test_a_gan_trains_bit_for_bit_as_without_validation(ranks):
+    for found in ranks:
+        for with_validation, without in found["gan_fit"]:
+            assert with_validation == without
 
 
 def test_ranks_that_share_their_data_count_it_once(launch):

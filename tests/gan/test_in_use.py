@@ -1,9 +1,7 @@
 """GANModule as people run it: the example, the docs' snippets, a config, and real data."""
 
-import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +16,7 @@ from lightning_vocal.vocoder import HarmonicNoise, SingingData, SingingDiscrimin
 from tests.gan.espnet_toys import Model, espnet_batches
 from tests.gan.resuming import Counting, SaveEverywhere, Stateful, outcome
 from tests.gan.toys import Block, Loader, assert_close, batches, fit, make_trainer, networks
-
-ROOT = Path(__file__).parents[2]
+from tests.manual import ROOT, snippets
 
 
 def test_the_example_learns():
@@ -105,9 +102,7 @@ def test_the_snippets_in_the_docs_run(tmp_path, page):
         "valid_loader": DataLoader(espnet_batches([2]), batch_size=None),
         "ResidualBlock": Block,
     }
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    assert snippets
-    for snippet in snippets:
+    for snippet in snippets(f"docs/{page}.md"):
         exec(snippet.replace("Trainer(", 'Trainer(accelerator="cpu", '), given)
     if page != "strategies":
         assert given["module"].global_step == {"gan": 10, "espnet": 4}[page]

@@ -1,16 +1,14 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.audio._io import save_audio
+from tests.manual import ROOT, snippets
 from tests.metrics.sounds import sing
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +19,7 @@ def recordings(isolated):
 
 def test_the_snippets_run():
     names = {}
-    for snippet in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/metrics.md").read_text("utf-8"), re.DOTALL
-    ):
+    for snippet in snippets("docs/metrics.md"):
         exec(snippet, names)
     assert names["metric"].counts() == {"clips": 1, "mcd": 1}
     assert names["Clipping"]()([Clip(torch.tensor([0.5, -1.0]), 8000)]) == {"clipped_share": 0.5}

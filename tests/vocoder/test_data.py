@@ -11,6 +11,7 @@ import torch
 from lightning_vocal.audio import MelSpec, load_audio
 from lightning_vocal.vocoder import SingingData
 from tests.audio.lists import FILES, FORMS, write_list
+from tests.manual import snippets
 from tests.vocoder.recordings import SPEC, write_tone, write_tones
 
 
@@ -155,8 +156,7 @@ def test_the_mel_is_the_modules_unless_the_data_was_set_up_without_one():
 
 def test_the_example_in_the_manual():
     write_tones("songs", 2)
-    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
-    exec(page.split("```python")[1].split("```")[0], namespace := {})
+    exec(snippets("docs/data.md")[0], namespace := {})
     assert namespace["batch"]["f0"].any()
 
 

@@ -1,19 +1,16 @@
-import re
-from pathlib import Path
-
 import soundfile
 import torch
 
 from lightning_vocal.vocoder import export_vocoder, load_vocoder
 from lightning_vocal.vocoder._synthetic import sing_phrase
+from tests.manual import snippets
 from tests.vocoder.networks import GENERATORS
 
 
 def test_the_snippet_runs():
     export_vocoder(GENERATORS["standard"](), "nsf_hifigan", format="openvpi")
     soundfile.write("song.wav", sing_phrase(0, 22050, 0.5)[0], 22050)
-    page = (Path(__file__).parents[2] / "docs/vocoder.md").read_text(encoding="utf-8")
-    (snippet,), names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    (snippet,), names = snippets("docs/vocoder.md"), {}
     exec(snippet, names)
     torch.testing.assert_close(names["chunked"], names["whole"])
     assert load_vocoder("vocoder.safetensors").mel_spec == names["spec"]
