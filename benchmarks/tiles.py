@@ -6,7 +6,6 @@ Prints the table for `lightning_vocal/kernels/_tiles.py`, and writes every timin
 import json
 import multiprocessing
 import statistics
-from functools import cache
 from importlib import import_module
 from unittest import mock
 
@@ -106,18 +105,12 @@ def build(job):
     return "spills" if compiled[0].n_spills else None
 
 
-pool = cache(lambda: torch.cuda.MemPool())
-stream = cache(lambda: torch.cuda.Stream())
-
-
 def microseconds(function, launches=4):
     function()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream()):
-        graph.capture_begin(pool().id)
+    with torch.cuda.graph(graph):
         for _ in range(launches):
             function()
-        graph.capture_end()
     times = []
     for _ in range(5):
         start, end = torch.cuda.Event(True), torch.cuda.Event(True)

@@ -1,7 +1,9 @@
 """Running a network over any number of windows, in a few batch classes and replayed CUDA graphs."""
 
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -26,7 +28,11 @@ class _Graph(NamedTuple):
 
 
 class Runner:
-    """Owns a model's activations and graphs. The networks that it is given treat windows independently."""
+    """Owns a model's activations and graphs.
+
+    The networks that it is given treat windows independently, and do not call cuBLAS: a graph would keep the
+    address of the stream's cuBLAS workspace, which PyTorch frees when any graph of that stream is dropped.
+    """
 
     def __init__(self, device: torch.device, classes: Sequence[int], cuda_graph: bool) -> None:
         self.workspace = Workspace(device)
@@ -73,7 +79,7 @@ class Runner:
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which empties the allocator's cache under the training that surrounds us.
         # "thread_local" lets a data loader's thread go on pinning memory meanwhile.
-        with torch.cuda.stream(_capture_stream(self._device)):
+        with torch.cuda.stream(_capture_stream(self._device)), _no_collection():
             graph.capture_begin(self._pool(), capture_error_mode="thread_local")
             try:
                 output = network(*static)
@@ -106,8 +112,17 @@ def _fill(static: list[Tensor], inputs: list[Tensor]) -> None:
 
 @cache
 def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
-    """One for all models, because cuBLAS keeps a workspace for good for every stream that it has seen."""
-    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
-        x = torch.zeros(16, 16, device=device)
-        torch.addmm(x[0], x, x)  # now, or that workspace would pin the first graph's pool
-    return stream
+    """Always the same, because a pool's free blocks serve only the stream that they were made on."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an abandoned model destroys its graphs, which invalidates a capture that is under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

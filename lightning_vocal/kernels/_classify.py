@@ -14,6 +14,9 @@ from lightning_vocal.kernels._tiles import Tile
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`(..., features)` to `(..., classes)` log-probabilities in float32, for at most 16 classes."""
+    if x.is_cuda:  # through cuDNN, because cuBLAS is unsafe in a graph that outlives another
+        y = F.conv2d(x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2), weight[..., None, None], bias)
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1).log_softmax(-1)
     return F.linear(x, weight, bias).log_softmax(-1)
 
 
