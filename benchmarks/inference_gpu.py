@@ -2,7 +2,9 @@
 
 import json
 import statistics
+import sys
 import time
+import traceback
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -104,14 +106,18 @@ def baselines(segmenter, embedder, audio, fbank):
         for math in model._MATHS:
             row = {"model": model.__name__, "math": math, "ours ms": compute(load(math=math), x)}
             torch.backends.cudnn.benchmark = True
-            row["eager ms"] = compute(eager(module, math), x)
-            row["cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
-            if model is Embedder:
-                with mock.patch(
-                    "lightning_vocal.inference._embedder.conv2d", conv2d._replace(reference=fused_cudnn)
-                ):
-                    row["fused cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
-            torch.backends.cudnn.benchmark = False
+            try:
+                row["eager ms"] = compute(eager(module, math), x)
+                row["cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
+                if model is Embedder:
+                    with mock.patch(
+                        "lightning_vocal.inference._embedder.conv2d", conv2d._replace(reference=fused_cudnn)
+                    ):
+                        row["fused cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
+            except RuntimeError as error:  # cuDNN has no engine for some fusions
+                row["unsupported"] = str(error).partition("\n")[0]
+            finally:
+                torch.backends.cudnn.benchmark = False
             yield row
 
 
@@ -143,20 +149,28 @@ def main():
     }
     tables = {
         "Machine": [{"gpu": torch.cuda.get_device_name()} | versions],
+        "An hour": hour(segmenter, embedder),
+        # Before any other use of cuDNN at these shapes: PyTorch keeps the first algorithm that it chose.
+        "Baselines": baselines(segmenter, embedder, audio, fbank),
         "Segmenter": configurations(
             segmenter, [audio], math=Segmenter._MATHS, lstm=("persistent", "standard"), **common
         ),
         "Embedder": configurations(embedder, [fbank, masks], math=Embedder._MATHS, **common),
-        "Baselines": baselines(segmenter, embedder, audio, fbank),
-        "An hour": hour(segmenter, embedder),
     }
-    results, text = {}, ""
+    results, sections, failed = {title: [] for title in tables}, {}, []
     for title, rows in tables.items():
-        results[title] = list(rows)
-        print(section := f"## {title}\n\n{markdown(results[title])}\n", end="", flush=True)
-        text += section
-        (out / "inference.md").write_text(text)
-        (out / "inference.json").write_text(json.dumps(results))
+        try:
+            for row in rows:  # written as they come, so that a run cut short leaves what it measured
+                results[title].append(row)
+                sections[title] = f"## {title}\n\n{markdown(results[title])}\n"
+                (out / "inference.md").write_text("".join(sections.values()))
+                (out / "inference.json").write_text(json.dumps(results))
+        except Exception:
+            traceback.print_exc()
+            failed.append(title)
+        print(sections.get(title, ""), end="", flush=True)
+    if failed:
+        sys.exit(f"Incomplete: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """Time every operation of both models at 32 windows on this GPU: each candidate tile, and PyTorch's own.
 
 Prints the table for `lightning_vocal/kernels/_tiles.py`, and writes every timing to OUT/tiles.json.
+Compiling stops at a deadline. Triton caches what was built, so a second run gets further.
 """
 
 import json
 import multiprocessing
+import os
 import statistics
+import time
+from functools import cache
 from importlib import import_module
 from unittest import mock
 
@@ -18,6 +22,7 @@ from lightning_vocal.inference._math import own_math
 from lightning_vocal.kernels import _tiles
 
 CUDA = torch.device("cuda", 0)
+BUILD_SECONDS = 80
 
 
 def candidates(key):
@@ -48,6 +53,8 @@ def candidates(key):
     blocks += [(256, 64, 4)] if filters == 64 else []
     blocks += [(64, 128, 4), (128, 128, 4), (128, 128, 8), (256, 128, 8)] if filters >= 128 else []
     blocks += [(128, 256, 8)] if filters >= 256 else []
+    if arithmetic != "16-bit":  # 128 sums a thread always spill beside 32-bit operands
+        blocks = [(m, n, warps) for m, n, warps in blocks if m * n < 128 * 32 * warps]
     depths = [k for k in ((32, 64) if arithmetic == "16-bit" else (32,)) if k <= channels]
     stages = (2, 3) if size == 1 else (1, 2, 3, 5) if channels == 32 else (3, 4)
     return [(m, n, k, warps, s) for m, n, warps in blocks for k in depths for s in stages]
@@ -90,27 +97,51 @@ def build(job):
     key, (specs, options, tf32), tile = job
     if key[0] == "lstm":
         specs = [((32, 20, *specs[0][0][2:]), specs[0][1]), specs[1]]
-    _, library, kernel = prepare(key, (specs, options, tf32), tile)
     run, compiled = JITFunction.run, []
     try:
+        _, library, kernel = prepare(key, (specs, options, tf32), tile)
         with mock.patch.object(JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k))):
             result = kernel().float()
-    except Exception as error:
-        return type(error).__name__
-    with own_math(CUDA, tf32=False):
-        expected = library().float()
-    error = ((result - expected).norm() / expected.norm()).item()
+        with own_math(CUDA, tf32=False):
+            expected = library().float()
+        error = ((result - expected).norm() / expected.norm()).item()
+    except torch.AcceleratorError as failure:
+        print(key, tile, failure, flush=True)
+        os._exit(1)  # the CUDA context is lost, and every later tile would take the blame
+    except Exception as failure:
+        return type(failure).__name__
     if not error < (1e-4 if key[1] == "fp32" else 5e-3):
         return f"wrong by {error:.1e}"
     return "spills" if compiled[0].n_spills else None
 
 
+def build_all(jobs):
+    """The fault of each job, in order for as long as there is time."""
+    deadline = time.monotonic() + BUILD_SECONDS
+    with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as workers:
+        results = [workers.apply_async(build, [job]) for job in jobs]
+        for result in results:
+            result.wait(max(0, deadline - time.monotonic()))
+        return [result.get() if result.ready() else "not built" for result in results]
+
+
+@cache
+def first_graph():
+    """A graph whose pool the others share, and its stream. A pool cannot be joined once it has no graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.zeros(1, device=CUDA)
+    return graph, stream
+
+
 def microseconds(function, launches=4):
     function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, (first, stream) = torch.cuda.CUDAGraph(), first_graph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(first.pool())
         for _ in range(launches):
             function()
+        graph.capture_end()
     times = []
     for _ in range(5):
         start, end = torch.cuda.Event(True), torch.cuda.Event(True)
@@ -126,15 +157,18 @@ def main():
     out = output_folder(__doc__)
     calls = distinct_calls()
     jobs = [(key, call, tile) for key, call in calls.items() for tile in [None, *candidates(key)]]
-    with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as workers:
-        faults = workers.map(build, jobs, chunksize=2)
+    jobs.sort(key=lambda job: (job[2] is not None, job[0][1]))  # today's tiles; then 16-bit, fp32, tf32
+    faults = build_all(jobs)
+    print(f"{faults.count('not built')} of {len(jobs)} tiles were not built in time")
     trials, rows, table = [], [], ""
     for (key, call, tile), fault in zip(jobs, faults, strict=True):
-        time = microseconds(prepare(key, call, tile)[2]) if fault in (None, "spills") else None
-        trials.append({"key": key, "tile": tile, "fault": fault, "microseconds": time})
+        took = microseconds(prepare(key, call, tile)[2]) if fault in (None, "spills") else None
+        trials.append({"key": key, "tile": tile, "fault": fault, "microseconds": took})
+    (out / "tiles.json").write_text(json.dumps(trials))
     for key, call in sorted(calls.items()):
         current, *others = [trial for trial in trials if trial["key"] == key]
-        best = min((t for t in others if not t["fault"]), key=lambda t: t["microseconds"], default=current)
+        fit = [trial for trial in [current, *others] if not trial["fault"]]
+        best = min(fit, key=lambda trial: trial["microseconds"], default=current)
         args, library, kernel = prepare(key, call, best["tile"])
         row = {"op": key[0], "math": key[1], "weight": key[2], "now µs": current["microseconds"]}
         row["best µs"] = best["microseconds"]
@@ -143,7 +177,6 @@ def main():
                 row["PyTorch µs"] = microseconds(library)
         rows.append(row | work(key[0], args, kernel()))
         table += f"    {key}: {best['tile']},\n" if best["tile"] else ""
-    (out / "tiles.json").write_text(json.dumps(trials))
     (out / "tiles.md").write_text(f"{markdown(rows)}\n```\n{table}```\n")
     print(table)
 
