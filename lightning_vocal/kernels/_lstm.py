@@ -11,7 +11,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from lightning_vocal.kernels._launch import INTERPRETED, New, Op, jit, launch, tl
+from lightning_vocal.kernels._launch import New, Op, jit, launch, tl
 from lightning_vocal.kernels._tiles import Tile, choose_tile
 
 
@@ -40,8 +40,8 @@ def kernel(gates: Tensor, weight: Tensor, *, dtype: torch.dtype, new: New, tf32:
     batch, steps, _, _, hidden = gates.shape
     out = new((batch, steps, 2 * hidden), dtype)
     if weight.dtype == torch.float32:
-        tile = choose_tile("lstm", weight, tf32, Tile(1, 1, 2, 8, 1))
-        launch(_lstm_float32, (batch, 2), tile, gates, weight, out, steps, HIDDEN=hidden, RESIDENT=tile.depth)
+        tile = choose_tile("lstm", weight, tf32, Tile(1, 1, 0, 8, 1))
+        launch(_lstm_float32, (batch, 2), tile, gates, weight, out, steps, HIDDEN=hidden)
     else:
         tile = choose_tile("lstm", weight, tf32, Tile(1, 8, 0, 8, 3))
         launch(
@@ -52,33 +52,24 @@ def kernel(gates: Tensor, weight: Tensor, *, dtype: torch.dtype, new: New, tf32:
             HIDDEN=hidden,
             WINDOWS=tile.columns,
             STAGES=tile.stages,
-            APPROXIMATE=bool(tile.depth) and not INTERPRETED,
         )
     return out
 
 
 @jit()
-def _tanh(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
-    if APPROXIMATE:  # one instruction, as accurate as float16
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    else:  # a ratio of two exponentials would be inf / inf far from zero
-        return 2.0 / (1.0 + tl.exp(-2.0 * x)) - 1.0
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-x))
 
 
 @jit()
-def _sigmoid(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
-    if APPROXIMATE:
-        return 0.5 * _tanh(0.5 * x, True) + 0.5
-    else:
-        return 1.0 / (1.0 + tl.exp(-x))
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 2.0 * _sigmoid(2.0 * x) - 1.0  # a ratio of two exponentials would be inf / inf far from zero
 
 
 @jit()
-def _cell(
-    i: tl.tensor, f: tl.tensor, g: tl.tensor, o: tl.tensor, c: tl.tensor, APPROXIMATE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    c = _sigmoid(f, APPROXIMATE) * c + _sigmoid(i, APPROXIMATE) * _tanh(g, APPROXIMATE)
-    return _sigmoid(o, APPROXIMATE) * _tanh(c, APPROXIMATE), c
+def _cell(i: tl.tensor, f: tl.tensor, g: tl.tensor, o: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, ...]:
+    c = _sigmoid(f) * c + _sigmoid(i) * _tanh(g)
+    return _sigmoid(o) * _tanh(c), c
 
 
 @jit()
@@ -112,7 +103,6 @@ def _lstm_float16(
     HIDDEN: tl.constexpr,
     WINDOWS: tl.constexpr,
     STAGES: tl.constexpr,
-    APPROXIMATE: tl.constexpr,
 ) -> None:
     """`W @ h` on tensor cores, a window a column: only that side of a product may be as narrow as 8."""
     direction = tl.program_id(1)
@@ -131,27 +121,21 @@ def _lstm_float16(
         f = tl.dot(w_f, h).T + tl.load(here + HIDDEN)
         g = tl.dot(w_g, h).T + tl.load(here + 2 * HIDDEN)
         o = tl.dot(w_o, h).T + tl.load(here + 3 * HIDDEN)
-        state, c = _cell(i, f, g, o, c, APPROXIMATE)
+        state, c = _cell(i, f, g, o, c)
         h = state.to(tl.float16).T
         tl.store(out + step * 2 * HIDDEN, h, window < batch)
 
 
 @jit("steps")
 def _lstm_float32(
-    gates: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    steps: int,
-    HIDDEN: tl.constexpr,
-    RESIDENT: tl.constexpr,
+    gates: tl.tensor, weight: tl.tensor, out: tl.tensor, steps: int, HIDDEN: tl.constexpr
 ) -> None:
-    """One window a program, without tensor cores."""
+    """One window a program, without tensor cores. Two gates' weights fit the registers, and two the cache."""
     direction = tl.program_id(1)
     unit = tl.arange(0, HIDDEN)
     weight += direction * 4 * HIDDEN * HIDDEN + unit[:, None] * HIDDEN + unit[None, :]
     w_i = tl.load(weight)
     w_f = tl.load(weight + HIDDEN * HIDDEN)
-    w_g = tl.load(weight + 2 * HIDDEN * HIDDEN)
     gates += (tl.program_id(0) * steps * 2 + direction) * 4 * HIDDEN + unit
     out += (tl.program_id(0) * steps * 2 + direction) * HIDDEN + unit
 
@@ -164,12 +148,9 @@ def _lstm_float32(
         g, o = tl.load(here + 2 * HIDDEN), tl.load(here + 3 * HIDDEN)
         i += tl.sum(w_i * h[:, None], 0)
         f += tl.sum(w_f * h[:, None], 0)
-        if RESIDENT == 3:
-            g += tl.sum(w_g * h[:, None], 0)
-        else:
-            g += tl.sum(tl.load(weight + 2 * HIDDEN * HIDDEN) * h[:, None], 0)
+        g += tl.sum(tl.load(weight + 2 * HIDDEN * HIDDEN) * h[:, None], 0)
         o += tl.sum(tl.load(weight + 3 * HIDDEN * HIDDEN) * h[:, None], 0)
-        h, c = _cell(i, f, g, o, c, False)
+        h, c = _cell(i, f, g, o, c)
         tl.store(out + step * 2 * HIDDEN, h)
 
 
