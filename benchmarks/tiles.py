@@ -29,8 +29,8 @@ def candidates(key):
     op, arithmetic, shape = key
     if op == "lstm":
         if arithmetic == "fp32":
-            return [(1, 1, r, w, 1) for r in (2, 3) for w in (8, 16)]
-        return [(1, n, a, 8, s) for n in (2, 4, 8, 16) for a in (0, 1) for s in (3, 4)]
+            return [(1, 1, 0, warps, 1) for warps in (8, 16)]
+        return [(1, n, 0, 8, s) for n in (2, 4, 8, 16) for s in (3, 4)]
     if op == "conv_pool":
         blocks = [
             (64, 32, 4),
