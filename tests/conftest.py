@@ -1,4 +1,6 @@
 import os
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,21 @@ def data():
             f"no test data in {folder}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA"
         )
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_loops():
+    """Triton 3.6's interpreter takes `int` of a loop bound that is a 1-D array, which NumPy 2.4 refuses."""
+    if not torch.cuda.is_available() and find_spec("triton") and version("triton").startswith("3.6."):
+        from triton.runtime import interpreter
+
+        patch = interpreter._patch_lang_tensor
+
+        def mended(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        interpreter._patch_lang_tensor = mended
 
 
 @pytest.fixture(autouse=True)

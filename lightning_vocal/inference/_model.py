@@ -122,7 +122,11 @@ class Model:
 
     def _layer(self, weight: Tensor, bias: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """A weight in the model's type, or in `dtype`, and its bias in float32, both on the device."""
-        return weight.to(self.device, dtype or self._dtype).contiguous(), bias.to(self.device, torch.float32)
+        weight = weight.to(self.device, dtype or self._dtype).contiguous()
+        if self._tf32 and self.backend == "triton" and weight.ndim == 4:
+            # For `conv2d`: rounded to TF32 here, since Triton's products truncate, which shrinks every layer.
+            weight = ((weight.view(torch.int32) + 4096) & -8192).view(torch.float32)
+        return weight, bias.to(self.device, torch.float32)
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

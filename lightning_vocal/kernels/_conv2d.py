@@ -148,7 +148,12 @@ def _conv2d(
     total += tl.load(bias + column, column < filters)[None, :]
     if has_residual:
         total += tl.load(residual + offset, valid).to(tl.float32)
-    tl.store(out + offset, tl.where(total < 0, total * slope, total), valid)
+    total = tl.where(total < 0, total * slope, total)
+    if PRECISION == "tf32" and x.dtype.element_ty == tl.float32 and SIZE > 1:
+        # The next product would truncate it, and a deep stack adds that bias up. A NaN's bits would overflow.
+        rounded = (total.to(tl.int32, bitcast=True) + 4096) & -8192
+        total = tl.where(total == total, rounded.to(tl.float32, bitcast=True), total)
+    tl.store(out + offset, total, valid)
 
 
 conv2d = Op(reference, kernel)

@@ -147,6 +147,35 @@ def test_all_batches_share_one_allocation_and_results_are_the_callers():
     assert len(blocks) == 1 and runner.retained_bytes == 3 * 4 * 128 * 4
 
 
+@gpu
+def test_collecting_an_abandoned_model_does_not_break_a_capture():
+    def network(x):
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [abandoned.pop()]
+            cycle.append(cycle)
+            del cycle
+            garbage = [[] for _ in range(100_000)]  # enough to start a collection
+            del garbage
+        return 2 * x
+
+    x = torch.ones(1, 8)
+    runner, *abandoned = (Runner(torch.device("cuda", 0), [1], cuda_graph=True) for _ in range(2))
+    abandoned[0].run(torch.neg, x)
+    assert torch.equal(runner.run(network, x).cpu(), 2 * x) and gc.isenabled()
+
+
+@gpu
+@backends
+def test_a_graph_outlives_another_models(case, backend):
+    load, x = case
+    first, second = (load(device="cuda", backend=backend) for _ in range(2))
+    first(x)
+    expected = second(x)
+    first.close()
+    torch.cuda.empty_cache()
+    assert torch.equal(second(x), expected)
+
+
 def test_spread_leaves_the_thread_count_of_later_threads(two_threads):
     assert spread(lambda job: (job, torch.get_num_threads()), "abc") == [("a", 1), ("b", 1), ("c", 1)]
     seen = []

@@ -2,10 +2,13 @@
 
 from math import prod
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from lightning_vocal.inference import Embedder
 from lightning_vocal.inference._math import DTYPES, own_math
 from lightning_vocal.kernels._classify import classify
 from lightning_vocal.kernels._conv2d import conv2d
@@ -18,6 +21,19 @@ from lightning_vocal.kernels._winograd import transform_weight, winograd
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3}  # of the largest error, over the largest value
 GUARD = 256
 maths = pytest.mark.parametrize("math", TOLERANCE)
+
+
+@pytest.fixture(autouse=True)
+def truncating_products(monkeypatch):
+    """Make the interpreter drop the 13 low bits of a TF32 operand, as tensor cores do."""
+    exact = InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, total, precision, *rest):
+        if precision.name == "TF32" and a.data.dtype == np.float32:
+            a, b = (TensorHandle((x.data.view(np.int32) & -8192).view(np.float32), x.dtype) for x in (a, b))
+        return exact(builder, a, b, total, precision, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 def guarded(shape, dtype, device):
@@ -67,6 +83,13 @@ def test_conv2d(kernel_device, math, shape, filters, size, stride, residual, slo
     skip = torch.randn(y.shape).to(x.dtype) if residual else None
     expected = F.leaky_relu(y + skip if residual else y, slope)
     check(conv2d, kernel_device, math, expected, x, weight, bias, skip, stride=stride, slope=slope)
+
+
+def test_tf32_does_not_shrink_the_signal_layer_by_layer(kernel_device, embedding_weights):
+    fbank = 3 * torch.randn(1, 9, 80)
+    expected = Embedder.from_pretrained(embedding_weights)(fbank)
+    model = Embedder.from_pretrained(embedding_weights, device=kernel_device, math="tf32", backend="triton")
+    assert (model(fbank).cpu() - expected).norm() < 4e-3 * expected.norm()
 
 
 @maths
