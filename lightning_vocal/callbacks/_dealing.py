@@ -1,7 +1,7 @@
 """Validation batches that are formed once, as on one device, and then dealt out like cards."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -104,18 +104,3 @@ def _length(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
-
-
-def count_items(batch: Any) -> int | None:
-    """The length of the first tensor, array, or list of names or dicts in `batch`."""
-    if hasattr(batch, "shape"):
-        return batch.shape[0] if len(batch.shape) else None
-    if isinstance(batch, list) and set(map(type, batch)) in ({str}, {dict}):
-        return len(batch)
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif is_dataclass(batch):
-        batch = [getattr(batch, field.name) for field in fields(batch)]
-    elif not isinstance(batch, list | tuple):
-        return None
-    return next((count for count in map(count_items, batch) if count is not None), None)

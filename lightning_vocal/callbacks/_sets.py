@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_vocal.callbacks._dealing import Deal, batch_number, count_items, deal_of
+from lightning_vocal.callbacks._dealing import Deal, batch_number, deal_of
 from lightning_vocal.callbacks._losses import LossTally
+from lightning_vocal.distributed._batches import count_items
 from lightning_vocal.distributed._reduce import Ranks
 from lightning_vocal.distributed._torch import loader_with
 

@@ -133,6 +133,7 @@ class SVSValidation(lightning.EarlyCallback):
 
         self._until_teardown.enter_context(lightning.preparing_eval_loaders(trainer, deal))
         self._until_teardown.enter_context(lightning.opening_eval_loaders_in(trainer, own_randomness))
+        self._until_teardown.enter_context(lightning.validating_together(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = lightning.eval_loaders(trainer)

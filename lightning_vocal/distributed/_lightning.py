@@ -1,7 +1,7 @@
 """Every use of Lightning's private attributes: first training's, then validation's."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -164,6 +164,19 @@ def overriding(instance: object, name: str, replacement: Any) -> Iterator[None]:
         yield
     finally:
         vars(instance).pop(name, None)
+
+
+def validating_together(trainer: Any) -> AbstractContextManager[None]:
+    """With a `val_check_interval` that is a time, Lightning lets each rank go by its own clock, and hang."""
+    if trainer._val_check_time_interval is None or trainer.world_size == 1:
+        return nullcontext()
+    loop = trainer.fit_loop.epoch_loop
+    is_due = loop._should_check_val_fx
+
+    def on_any_rank(fetcher: Any) -> bool:
+        return trainer.strategy.reduce_boolean_decision(is_due(fetcher), all=False)
+
+    return overriding(loop, "_should_check_val_fx", on_any_rank)
 
 
 def preparing_eval_loaders(trainer: Trainer, prepare: Callable[[Any], Any]) -> AbstractContextManager[None]:

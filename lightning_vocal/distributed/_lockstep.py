@@ -1,13 +1,19 @@
-"""Ending a training epoch on every rank when the rank with the fewest batches ends it."""
+"""Making all ranks validate together, and end an epoch when the one with the fewest batches does."""
 
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_vocal.distributed._lightning import put_callback_first, set_last_batch, uncount_batch
+from lightning_vocal.distributed._lightning import (
+    put_callback_first,
+    set_last_batch,
+    uncount_batch,
+    validating_together,
+)
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 
@@ -19,6 +25,17 @@ def keep_lockstep(trainer: Trainer) -> None:
 
 
 class _Lockstep(Callback):
+    def __init__(self) -> None:
+        self._training = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training.enter_context(validating_together(trainer))
+
+    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
+        self._training.close()
+
+    on_exception = on_train_end  # type: ignore[assignment]
+
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
         if supply != _MORE_BATCHES:

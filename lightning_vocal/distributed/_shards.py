@@ -29,10 +29,10 @@ def total_norm(tensors: list[Tensor], norm_type: float) -> float:
     if not tensors:
         return 0.0
     parts = [part for part in map(local, tensors) if part.numel()]
-    norm = torch.nn.utils.get_total_norm(parts, norm_type).to(tensors[0].device, torch.float64)
+    norm = torch.nn.utils.get_total_norm(parts, norm_type)
     if isinstance(tensors[0], DTensor):
         # Gathered rather than reduced, since a maximum across ranks can lose a NaN.
-        mesh = tensors[0].device_mesh
+        mesh, norm = tensors[0].device_mesh, norm.to(tensors[0].device, torch.float64)
         norms = [torch.empty_like(norm) for _ in range(mesh.size())]
         dist.all_gather(norms, norm, group=mesh.get_group())
         norm = torch.linalg.vector_norm(torch.stack(norms), norm_type)

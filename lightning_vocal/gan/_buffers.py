@@ -29,7 +29,8 @@ class Buffers:
     def synchronize(self, trainer: Trainer) -> None:
         """Take rank 0's. Only between updates: a backward that is still to come may need the old values."""
         strategy = trainer.strategy
-        wanted = not isinstance(strategy, DDPStrategy) or ddp_options(strategy).get("broadcast_buffers", True)
+        options = ddp_options(strategy) if isinstance(strategy, DDPStrategy) else {}
+        wanted = options.get("forward_sync_buffers", options.get("broadcast_buffers"))  # its older name
         if wanted is not False and trainer.world_size > 1:
             broadcast_from_rank_zero(self._current())
 

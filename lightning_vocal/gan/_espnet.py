@@ -81,7 +81,7 @@ class ESPnetGANModule(GANModule):
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """A first guess that only keeps the loss's scale; the model's own `weight` is what counts."""
-        return super().batch_weight({k: v for k, v in _inputs(batch).items() if isinstance(v, Tensor)})
+        return super().batch_weight(_inputs(batch))
 
     def configure_optimizers(self) -> Any:
         configured = super().configure_optimizers()

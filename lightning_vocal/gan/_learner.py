@@ -8,7 +8,7 @@ from time import perf_counter
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -34,6 +34,11 @@ class Learner:
         make_scheduler = options.schedulers[name]
         self.scheduler = make_scheduler(self.optimizer) if make_scheduler else None
         self.clipped = self.parameters  # whose gradients make up the norm
+        trainer = module.trainer
+        under_ddp = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
+        self._unreduced = {
+            key: p for key, p in network.named_parameters() if under_ddp and not p.requires_grad
+        }
         self._means = Means()
         self._batches: list[Losses] = []
         self._seconds: Counter[str] = Counter()
@@ -82,6 +87,11 @@ class Learner:
 
         Return whether it stepped, and what to log. Both are the same on every rank, but for the times.
         """
+        if thawed := [key for key, parameter in self._unreduced.items() if parameter.requires_grad]:
+            raise RuntimeError(
+                f"{self.name}.{thawed[0]} was frozen when fit began, so DDP never averages its gradient and "
+                "the ranks would drift apart. Freeze it in on_fit_start, with find_unused_parameters=True."
+            )
         trainer = self._module.trainer
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         means = self._means(self._batches, trainer.world_size)

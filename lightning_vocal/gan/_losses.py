@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_vocal.distributed._reduce import WeightedMeans
 
 _LOGGED_BESIDE_LOSSES = {
     "total", "grad_norm", "lr", "skipped_steps", "forward_seconds", "backward_seconds", "step_seconds",
@@ -44,14 +48,17 @@ def weigh(named: object, loss_weights: Mapping[str, float], weight: float, hook:
 
 
 def detach(nest: Any) -> Any:
-    """A copy of a nest of dicts, lists, tuples and dataclasses, with its tensors detached."""
+    """A copy of a nest of dicts, lists, tuples, dataclasses and namespaces, with its tensors detached."""
     if isinstance(nest, Tensor):
         return nest.detach()
     if dataclasses.is_dataclass(nest) and not isinstance(nest, type | Mapping):
         nest = copy.copy(nest)
         for field in dataclasses.fields(nest):
             object.__setattr__(nest, field.name, detach(getattr(nest, field.name)))  # it may be frozen
-    elif isinstance(nest, dict):
+    elif isinstance(nest, SimpleNamespace):
+        nest = copy.copy(nest)
+        vars(nest).update(detach(vars(nest)))
+    elif isinstance(nest, dict | UserDict):
         nest = copy.copy(nest)
         for key in list(nest):
             nest[key] = detach(nest[key])
@@ -70,15 +77,13 @@ class Means:
     def __call__(self, batches: list[Losses], world_size: int) -> dict[str, tuple[float, float]]:
         """Return (mean, weight) for "total" and each name that any rank has."""
         device = batches[0].total.device
-        sums: dict[str, tuple[float, float]] = {}
+        own = WeightedMeans()
         for losses in batches:
             named = {**losses.named, "total": losses.total}
             values = torch.stack([value.detach().to(device) for value in named.values()]).tolist()
             for name, value in zip(named, values, strict=True):
-                total, weight = sums.get(name, (0.0, 0.0))
-                sums[name] = total + value * losses.weight, weight + losses.weight
-        if world_size > 1:
-            sums = self._add_ranks(sums, world_size, device)
+                own.add(name, value, losses.weight)
+        sums = self._add_ranks(own.sums, world_size, device) if world_size > 1 else own.sums
         return {name: (total / weight, weight) for name, (total, weight) in sums.items() if weight > 0}
 
     def _add_ranks(

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from lightning_vocal.distributed._batches import count_items
 from lightning_vocal.distributed._fsdp import reshard
 from lightning_vocal.distributed._lightning import callbacks_of, set_logger_step
 from lightning_vocal.gan._buffers import Buffers
@@ -106,8 +106,13 @@ class GANModule(LightningModule):
         raise NotImplementedError(f"{type(self).__name__} must define generator_loss(batch, fake).")
 
     def batch_weight(self, batch: Any) -> float | Tensor:
-        """What the batch's losses are means over; by default, the length of its first tensor."""
-        return extract_batch_size(batch)
+        """What the batch's losses are means over; by default, the length of its first tensor or names."""
+        if (size := count_items(batch)) is None:
+            raise TypeError(
+                f"{type(self).__name__} must define batch_weight(batch): there is no telling the size of "
+                f"this {type(batch).__name__}."
+            )
+        return size
 
     @property
     def adversarial(self) -> bool:
@@ -249,6 +254,12 @@ class GANModule(LightningModule):
         self._running_buffers = Buffers(self)
         self._sharded = any(isinstance(module, FSDPModule) for module in self.modules())
         learners = self._gan_run.learners.values()
+        trained = {parameter for each in learners for parameter in each.parameters}
+        if stray := [name for name, p in self.named_parameters() if p.requires_grad and p not in trained]:
+            rank_zero_warn(
+                f"{stray[0]} will not be trained, as it is in neither the generator nor the discriminator. "
+                "Move its module into one of them, or freeze it with requires_grad_(False)."
+            )
         return [each.optimizer for each in learners], [each.scheduler for each in learners if each.scheduler]
 
     def on_validation_model_zero_grad(self) -> None:

@@ -182,7 +182,7 @@ class Run(Callback):
 
     def _rank_state(self, trainer: Trainer) -> dict[str, Any]:
         return {
-            "random": self._random or random_state(self.module.device),
+            "random": self._random or random_state(trainer.strategy.root_device),
             "loaders": [copy.deepcopy(loader.state_dict()) for loader in _resumable_loaders(trainer)],
         }
 

@@ -13,7 +13,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_vocal import FSDPReshard, SVSValidation
-from lightning_vocal.callbacks._dealing import Deal, _whole_set, count_items
+from lightning_vocal.callbacks._dealing import Deal, _whole_set
+from lightning_vocal.distributed._batches import count_items
 from lightning_vocal.distributed._reduce import Ranks
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, Toy, exact_losses, items, loader, validate, warned

@@ -27,7 +27,8 @@ USED = [
         f"{LOOP}.manual_optimization.optim_step_progress.increment_by {LOOP}._batches_that_stepped "
         f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
         f"{LOOP}.val_loop.on_iteration_done fit_loop._data_fetcher fit_loop._combined_loader "
-        "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed",
+        "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
+        "_val_check_time_interval",
     ),
     (DDPStrategy, "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper _layer_sync"),
     (ModelParallelStrategy, "_data_parallel_size"),

@@ -1,7 +1,8 @@
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,6 +114,60 @@ def test_accumulation_equals_joined_batches_through_validation_and_a_short_last_
     trainer = fit(module, loader(data), batches([2]), max_epochs=2, val_check_interval=2)
     assert trainer.global_step == 6
     assert_close(weights(module), plain_loop([join(data[i : i + 3]) for i in (0, 3, 6)] * 2, **options))
+
+
+@pytest.mark.parametrize("kind", [UserDict, SimpleNamespace])
+def test_fake_may_be_a_user_dict_or_a_namespace(kind):
+    def audio(fake):
+        return fake["audio"] if kind is UserDict else fake.audio
+
+    class Nested(Toy):
+        def generate(self, batch):
+            return kind(audio=super().generate(batch))
+
+        def discriminator_loss(self, batch, fake):
+            return super().discriminator_loss(batch, audio(fake))
+
+        def generator_loss(self, batch, fake):
+            return super().generator_loss(batch, audio(fake))
+
+    fit(module := Nested(), data := batches([2, 3]))
+    assert_close(weights(module), plain_loop(data))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_default_weight_is_the_batch_size_whatever_else_the_batch_holds():
+    batch = {"rate": torch.tensor(16000), "name": ["a", "b", "c"], "x": torch.ones(3, 4)}
+    assert Toy().batch_weight(batch) == 3
+    with pytest.raises(TypeError, match=r"Toy must define batch_weight"):
+        Toy().batch_weight(object())
+
+
+def test_a_batch_of_no_weight_does_not_cost_the_update():
+    data = batches([3, 0])  # the second one's losses are means over nothing: NaN
+    fit(module := Toy(accumulate_batches=2), data)
+    assert_close(weights(module), plain_loop(data[:1]))
+
+
+def test_a_parameter_outside_both_networks_is_warned_of():
+    module = Toy()
+    module.features = torch.nn.Linear(1, 1).requires_grad_(False)
+    module.singers = torch.nn.Embedding(2, 4)
+    with pytest.warns(UserWarning, match=r"^singers\.weight will not be trained"):
+        fit(module, batches([2]))
+
+
+def test_one_device_needs_no_float64():
+    """Apple's GPUs have none."""
+
+    class NoFloat64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    with NoFloat64():
+        fit(Toy(max_grad_norm=0.1, ema_decay=0.5), batches([2]))
 
 
 def test_batch_weight_weights_gradients_and_logged_means():

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch import seed_everything
@@ -85,6 +87,14 @@ def test_a_checkpoint_saved_for_an_error_inside_an_update_resumes_before_that_up
         fit(Failing(), data, callbacks=saver, enable_checkpointing=True)
     fit(module := Toy(), data, ckpt_path=tmp_path / "failed.ckpt")
     assert_close(weights(module), plain_loop(data))
+
+
+def test_a_checkpoint_saved_after_fit_has_the_accelerators_random_state(tmp_path):
+    trainer = fit(Toy(), batches([2]))
+    trainer.strategy._root_device = torch.device("cuda", 0)  # by now the module is back on the CPU
+    with mock.patch("torch.cuda.get_rng_state", return_value=torch.ones(1)):
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert "cuda" in torch.load(tmp_path / "last.ckpt")["gan"]["ranks"][0]["random"]
 
 
 def test_a_finished_run_has_nothing_to_add(tmp_path):

@@ -1,5 +1,8 @@
 """Both strategies on NCCL, with the one GPU that a test machine has."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,10 +29,9 @@ DEVICE, BACKEND = "cuda", "nccl"
 
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
-    if DEVICE == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
-    yield
+    with mock.patch.dict(os.environ):  # given Lightning's LOCAL_RANK, a later test would launch no ranks
+        yield
     dist.destroy_process_group()
 
 
@@ -60,6 +62,7 @@ def test_validating_training_and_resuming(tmp_path, strategy, precision, toleran
     monitor = VarianceMonitor(["generator.1"], every_n_steps=1)
     trainer = fit(first, data, data[:1], val_check_interval=3, callbacks=monitor, **trainer_options())
     trainer.save_checkpoint(path)
+    assert DEVICE in torch.load(path)["gan"]["ranks"][0]["random"]
     assert trainer.logged_metrics["train/variance/generator.1"] > 0
     fit(second, data, data[:1], path, max_epochs=2, **trainer_options())
     groups = [join(data[start : start + 2]) for start in range(0, 8, 2)] * 2

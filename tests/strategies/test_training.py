@@ -1,6 +1,7 @@
 """Every strategy against one process on the joined batches. Each launch of ranks runs many cases."""
 
 import functools
+import inspect
 import itertools
 from contextlib import contextmanager
 from unittest import mock
@@ -14,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ExponentialLR
 
-from lightning_vocal import FSDP2Strategy, GANDDPStrategy
+from lightning_vocal import FSDP2Strategy, GANDDPStrategy, SVSValidation
 from tests.gan.toys import (
     SGD,
     Block,
@@ -37,6 +38,9 @@ from tests.ranks import run_ranks
 
 STRATEGIES = {"auto": lambda: "auto", "gan_ddp": GANDDPStrategy, "fsdp2": lambda: FSDP2Strategy(wrap=[Block])}
 OPTIONS = {"optimizer": SGD, "max_grad_norm": 1.5, "discriminator_start_step": 1}
+BUFFER_OPTIONS = sorted(
+    {"broadcast_buffers", "forward_sync_buffers"} & set(inspect.signature(DistributedDataParallel).parameters)
+)
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
@@ -164,6 +168,9 @@ class Regressor(LightningModule):
     def training_step(self, batch):
         return (self.rest.second(self.first(batch["x"])) - batch["y"]).square().mean()
 
+    def validation_step(self, batch):
+        return {"loss/squared": self.training_step(batch)}
+
     def configure_optimizers(self):
         return SGD(self.parameters())
 
@@ -209,6 +216,37 @@ def after_inference_mode(make_strategy):
     return weights(module)
 
 
+def by_the_clock(strategy, module, *callbacks):
+    """Only rank 1's clock ever says that it is time to validate: after the second batch."""
+    validations = []
+
+    class Clock(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_rank == 1 and trainer.global_step == 2:
+                trainer._last_val_time -= 3600
+
+        def on_validation_end(self, trainer, _):
+            validations.append(trainer.global_step)
+
+    options = {"val_check_interval": {"hours": 1}, "callbacks": [Clock(), *callbacks]}
+    fit(module, share(0, 3), share(0, 1), strategy=strategy, **options)
+    return validations
+
+
+def thawed(strategy, frozen_before_fit):
+    class Thaw(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.generator[0].requires_grad_(trainer.current_epoch > 0)
+
+    module = Toy()
+    module.generator[0].requires_grad_(not frozen_before_fit)
+    try:
+        fit(module, share(dist.get_rank(), 1), strategy=strategy, max_epochs=2, callbacks=Thaw())
+    except RuntimeError as error:
+        return str(error)
+    return weights(module)
+
+
 def an_empty_rank():
     try:
         fit(Toy(), Stream(batches([2] * 2 * dist.get_rank())), strategy="ddp")
@@ -228,7 +266,13 @@ def all_cases():
             for case in (nan_on_one_rank, with_batch_norm, with_own_loss_names, another_module, two_judges):
                 results[case.__name__, name] = case(make())
             results["inference", name] = after_inference_mode(make)
+            results["clock", name] = by_the_clock(make(), Toy())
+            results["thawed", name] = thawed(make(), frozen_before_fit=True)
     if dist.get_world_size() == 2:
+        results["clock", "callback"] = by_the_clock("ddp", Regressor(), SVSValidation())
+        results["thawed", "remedy"] = thawed(GANDDPStrategy(find_unused_parameters=True), False)
+        for option in BUFFER_OPTIONS:
+            results["own buffers", option] = with_batch_norm(GANDDPStrategy(**{option: False}))
         results["bytes", "stock"] = bytes_sent("ddp_find_unused_parameters_true", 1)
         results |= {("bytes", accumulate): bytes_sent(GANDDPStrategy(), accumulate) for accumulate in (1, 3)}
         results["spare"] = with_a_spare_parameter(find_unused_parameters=True), with_a_spare_parameter()
@@ -296,6 +340,24 @@ def test_buffers_are_equal_after_every_batch(strategy):
     first, second = results("with_batch_norm", strategy)
     assert_close(first, second, 0)
     assert not torch.equal(first[0]["generator.2.running_mean"], first[1]["generator.2.running_mean"])
+
+
+@pytest.mark.parametrize("option", BUFFER_OPTIONS)
+def test_ranks_keep_their_own_buffers_if_ddp_is_told_so(option):
+    first, second = (seen[-1]["generator.2.running_mean"] for seen in results("own buffers", option))
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "callback"])
+def test_ranks_validate_together_when_their_clocks_differ(strategy):
+    assert results("clock", strategy) == [[2], [2]]
+
+
+def test_a_parameter_that_ddp_found_frozen_cannot_let_the_ranks_drift_apart():
+    for message in results("thawed", "auto") + results("thawed", "gan_ddp"):
+        assert "generator.0.weight was frozen" in message
+    for trained in results("thawed", "remedy"):
+        assert_close(trained, results("thawed", "fsdp2")[0])
 
 
 @each_strategy
