@@ -12,10 +12,10 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_vocal.audio import Clip
-from lightning_vocal.callbacks._random import reseed
 from lightning_vocal.callbacks._sets import Item, Job
 from lightning_vocal.distributed._fsdp import forget_forwards
 from lightning_vocal.distributed._lightning import batch_to_device
+from lightning_vocal.distributed._random import reseed
 from lightning_vocal.metrics import ClipMetric
 
 

@@ -24,12 +24,12 @@ from lightning_vocal.callbacks._folder import StepFolder, step_folder
 from lightning_vocal.callbacks._losses import loss_values, loss_warnings
 from lightning_vocal.callbacks._media import MediaLog
 from lightning_vocal.callbacks._progress import progress
-from lightning_vocal.callbacks._random import forked_randomness, reseed
 from lightning_vocal.callbacks._results import audio_values, failure_warnings, in_order
 from lightning_vocal.callbacks._sampling import Result, Sampling
 from lightning_vocal.callbacks._sets import EvalSet, Item
 from lightning_vocal.distributed import _lightning as lightning
 from lightning_vocal.distributed._fsdp import prepare_for_inference, reshard, unsharded
+from lightning_vocal.distributed._random import forked_randomness, reseed
 from lightning_vocal.distributed._reduce import Ranks
 from lightning_vocal.distributed._torch import buffers_of_rank_zero
 from lightning_vocal.metrics import ClipMetric

@@ -6,13 +6,10 @@ Unless only weights were saved, it also holds `progress` (a Progress) and `ranks
 `random` generators' and resumable `loaders`' states.
 """
 
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_vocal.gan._ema import uncompiled
@@ -52,21 +49,3 @@ def generator_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str
     weights = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
     state = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
     return state | entry.get("ema", {}) if ema else state
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """The global generators' states, in types that `weights_only=True` loads."""
-    kind, keys, *rest = np.random.get_state()
-    state: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
-    state["cpu"] = torch.get_rng_state()
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)

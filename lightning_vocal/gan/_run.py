@@ -12,14 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_vocal.distributed import _lightning as lightning
 from lightning_vocal.distributed._lockstep import keep_lockstep, was_stopped
-from lightning_vocal.gan._checkpoint import (
-    FORMAT_VERSION,
-    KEY,
-    Progress,
-    random_state,
-    read_entry,
-    set_random_state,
-)
+from lightning_vocal.distributed._random import random_state, set_random_state
+from lightning_vocal.gan._checkpoint import FORMAT_VERSION, KEY, Progress, read_entry
 from lightning_vocal.gan._ema import EMA, uncompiled
 from lightning_vocal.gan._learner import Learner
 from lightning_vocal.gan._options import Options, prepare_trainer
