@@ -168,9 +168,10 @@ def overriding(instance: object, name: str, replacement: Any) -> Iterator[None]:
 
 def validating_together(trainer: Any) -> AbstractContextManager[None]:
     """With a `val_check_interval` that is a time, Lightning lets each rank go by its own clock, and hang."""
-    if trainer._val_check_time_interval is None or trainer.world_size == 1:
-        return nullcontext()
     loop = trainer.fit_loop.epoch_loop
+    arranged = "_should_check_val_fx" in vars(loop)  # the callback and the strategy may both ask
+    if arranged or trainer._val_check_time_interval is None or trainer.world_size == 1:
+        return nullcontext()
     is_due = loop._should_check_val_fx
 
     def on_any_rank(fetcher: Any) -> bool:

@@ -270,6 +270,7 @@ def all_cases():
             results["thawed", name] = thawed(make(), frozen_before_fit=True)
     if dist.get_world_size() == 2:
         results["clock", "callback"] = by_the_clock("ddp", Regressor(), SVSValidation())
+        results["clock", "both"] = by_the_clock(GANDDPStrategy(), Toy(), SVSValidation())
         results["thawed", "remedy"] = thawed(GANDDPStrategy(find_unused_parameters=True), False)
         for option in BUFFER_OPTIONS:
             results["own buffers", option] = with_batch_norm(GANDDPStrategy(**{option: False}))
@@ -348,7 +349,7 @@ def test_ranks_keep_their_own_buffers_if_ddp_is_told_so(option):
     assert not torch.equal(first, second)
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "callback"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "callback", "both"])
 def test_ranks_validate_together_when_their_clocks_differ(strategy):
     assert results("clock", strategy) == [[2], [2]]
 
