@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 Key = tuple[str, str, tuple[int, ...]]
 """An operation, its arithmetic ("16-bit", "tf32" or "fp32"), and the shape of its weight."""
 
-# The fastest on an H100, as `python -m benchmarks.tiles` prints them.
+# For the table that `python -m benchmarks.tiles` prints on an H100. None has been measured.
 _HOPPER: dict[Key, tuple[int, int, int, int, int]] = {}
 
 
