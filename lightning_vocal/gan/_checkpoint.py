@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_vocal._formats import require_readable
 from lightning_vocal.gan._ema import uncompiled
 
 KEY = "gan"
@@ -34,11 +35,8 @@ class Progress:
 def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Our entry of a checkpoint; empty if something else wrote the checkpoint."""
     entry = checkpoint.get(KEY, {})
-    if entry and entry["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"This checkpoint is in GAN format {entry['format_version']}, and this release reads "
-            f"up to {FORMAT_VERSION}. Upgrade lightning-vocal."
-        )
+    if entry:
+        require_readable("The checkpoint's GAN state", entry["format_version"], FORMAT_VERSION)
     return entry
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from lightning_vocal._formats import require_readable
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.vocoder._generator import Generator
 from lightning_vocal.vocoder._harmonic_noise import HarmonicNoise
@@ -58,11 +59,7 @@ def build(description: Description, where: Path) -> Generator:
 
 def stored_mel(description: Description, where: str | Path) -> MelSpec:
     """The mel specification in a description, unless a later release wrote it."""
-    if description["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The vocoder in {where} has format {description['format_version']}, and this release reads "
-            f"up to {FORMAT_VERSION}. Upgrade lightning-vocal."
-        )
+    require_readable(f"The vocoder in {where}", description["format_version"], FORMAT_VERSION)
     return MelSpec(**description["mel_spec"])
 
 

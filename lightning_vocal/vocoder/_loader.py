@@ -9,17 +9,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_vocal._formats import require_readable
 from lightning_vocal.vocoder._crops import Crops
 
 FORMAT_VERSION = 1
 
 
 def require_known_format(state: dict[str, int]) -> None:
-    if state["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint's data state has format {state['format_version']}, and this release "
-            f"reads up to {FORMAT_VERSION}. Upgrade lightning-vocal."
-        )
+    require_readable("The checkpoint's data state", state["format_version"], FORMAT_VERSION)
 
 
 class CropLoader:
