@@ -17,8 +17,8 @@ from pathlib import Path
 import soundfile
 import torch
 
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.vocoder import SingingData
-from lightning_vocal.vocoder._synthetic import sing_phrase
 
 RATE, SECONDS, STEPS = 44100, 10, 20
 CONFIG = f"""\

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from lightning_vocal.audio import load_audio
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 
 RATE = 44100
 

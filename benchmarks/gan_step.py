@@ -23,7 +23,7 @@ from torch import nn
 
 from lightning_vocal import ESPnetGANModule, GANModule
 from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator
-from lightning_vocal.vocoder._losses import feature_matching, least_squares
+from lightning_vocal.vocoder.losses import feature_matching, least_squares
 
 ADAMW = partial(torch.optim.AdamW, lr=2e-4, betas=(0.8, 0.99))
 OPTIMIZERS = {"generator_optimizer": ADAMW, "discriminator_optimizer": ADAMW}
@@ -45,11 +45,11 @@ def discriminator_loss(pair, batch, fake):
 def generator_loss(pair, batch, fake):
     with torch.no_grad():  # as ESPnet's models do
         real = pair.discriminator(batch["audio"])
-    judged, mel = pair.discriminator(fake), pair.generator.mel_spec
+    maps, mel = pair.discriminator(fake), pair.generator.mel_spec
     return {
         "mel": 45 * (mel(fake) - mel(batch["audio"])).abs().mean(),
-        "adversarial": least_squares(judged, 1.0),
-        "feature_matching": 2 * feature_matching(judged, real),
+        "adversarial": least_squares(maps, 1.0),
+        "feature_matching": 2 * feature_matching(maps, real),
     }
 
 

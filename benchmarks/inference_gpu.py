@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, recording, segmentation, windows
 from benchmarks.plain_models import PyanNet, ResNet34
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.inference._math import DTYPES, own_math
-from lightning_vocal.inference._powerset import speaker_activity
-from lightning_vocal.kernels._conv2d import conv2d
+from lightning_vocal.inference.powerset import speaker_activity
+from lightning_vocal.inference.precision import DTYPES, own_math
+from lightning_vocal.kernels.ops.conv2d import conv2d
 
 CUDA = torch.device("cuda", 0)
 BATCHES = (1, 32, 256)
@@ -111,7 +111,7 @@ def baselines(segmenter, embedder, audio, fbank):
                 row["cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
                 if model is Embedder:
                     with mock.patch(
-                        "lightning_vocal.inference._embedder.conv2d", conv2d._replace(reference=fused_cudnn)
+                        "lightning_vocal.inference.embedder.conv2d", conv2d._replace(reference=fused_cudnn)
                     ):
                         row["fused cuDNN, graph ms"] = compute(load(math=math, backend="torch"), x)
             except RuntimeError as error:  # cuDNN has no engine for some fusions

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from benchmarks.plain_models import read_wav
-from lightning_vocal.inference._segmenter import DEFAULT_SOURCE
-from lightning_vocal.inference._weights import locate
+from lightning_vocal.inference.segmenter import SEGMENTER_SOURCE
+from lightning_vocal.inference.weights import locate
 
 DATA = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 EMBEDDING = DATA / "reference" / "resnet34_seeded.safetensors"  # untrained weights cost the same to run
@@ -14,7 +14,7 @@ EMBEDDING = DATA / "reference" / "resnet34_seeded.safetensors"  # untrained weig
 
 def segmentation():
     """The published ONNX file: from the folder in LIGHTNING_VOCAL_WEIGHTS, or else from the hub."""
-    return locate(os.environ.get("LIGHTNING_VOCAL_WEIGHTS") or DEFAULT_SOURCE)
+    return locate(os.environ.get("LIGHTNING_VOCAL_WEIGHTS") or SEGMENTER_SOURCE)
 
 
 def recording(seconds):

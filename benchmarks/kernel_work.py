@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.inference_inputs import EMBEDDING, markdown, segmentation
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.inference._model import Model
+from lightning_vocal.inference.model import Model
 
 
 def record(math, device):
@@ -20,14 +20,14 @@ def record(math, device):
 
     def spy(model, op, slot, *args, exact=False, **options):
         result = run(model, op, slot, *args, exact=exact, **options)
-        name = op.kernel.__module__.rsplit("._")[-1]
+        name = op.kernel.__module__.rsplit(".")[-1]
         calls.append((type(model).__name__, name, args, options, model._tf32 and not exact, result))
         return result
 
     with (
         mock.patch.object(Model, "_op", spy),
         mock.patch.object(JITFunction, "run"),
-        mock.patch("lightning_vocal.inference._model._require_triton"),
+        mock.patch("lightning_vocal.inference.model._require_triton"),
     ):
         options = {"device": device, "math": math, "backend": "triton", "cuda_graph": False}
         Segmenter.from_pretrained(segmentation(), **options)(torch.zeros(32, 160_000))

@@ -22,8 +22,8 @@ from fastdtw import fastdtw
 from scipy.spatial.distance import euclidean
 
 from lightning_vocal.audio import Clip, load_audio
-from lightning_vocal.audio._io import resample
-from lightning_vocal.audio._sources import find_recordings
+from lightning_vocal.audio.io import resample
+from lightning_vocal.audio.sources import find_recordings
 from lightning_vocal.metrics import MelCepstralDistortion, PitchAccuracy
 
 RATE, ORDER, ALPHA, FRAME, HOP = 44100, 39, 0.53, 1024, 256

@@ -51,7 +51,7 @@ class PyanNet(nn.Module):
             with torch.autocast(x.device.type, enabled=bool(i) and torch.is_autocast_enabled(x.device.type)):
                 x = conv(x) if i else conv(x).abs()
             x = F.leaky_relu(norm(F.max_pool1d(x, 3)))
-        x = self.lstm(x.mT)[0]
+        x = self.lstm(x.transpose(1, 2))[0]
         for linear in self.linear:
             x = F.leaky_relu(linear(x))
         return self.classifier(x).log_softmax(-1)
@@ -74,8 +74,8 @@ class Block(nn.Module):
 
 
 class ResNet34(nn.Module):
-    def __init__(self, state):
-        """`state` is pyannote's state dict."""
+    def __init__(self, state=None):
+        """`state` is pyannote's state dict; without it the weights are random."""
         super().__init__()
         self.conv1 = nn.Conv2d(1, 32, 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(32)
@@ -83,7 +83,8 @@ class ResNet34(nn.Module):
             sizes = [max(32, 16 << i)] + [32 << i] * blocks
             self.add_module(f"layer{i + 1}", nn.Sequential(*map(Block, sizes, sizes[1:])))
         self.seg_1 = nn.Linear(5120, 256)
-        self.load_state_dict({name.removeprefix("resnet."): tensor for name, tensor in state.items()})
+        if state:
+            self.load_state_dict({name.removeprefix("resnet."): tensor for name, tensor in state.items()})
         self.eval()
 
     def forward(self, fbank):

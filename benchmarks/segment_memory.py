@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.inference_inputs import markdown, recording, segmentation
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 
 
 def measure(minutes):

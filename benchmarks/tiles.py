@@ -1,6 +1,6 @@
 """Time every operation of both models at 32 windows on this GPU: each candidate tile, and PyTorch's own.
 
-Prints the table for `lightning_vocal/kernels/_tiles.py`, and writes every timing to OUT/tiles.json.
+Prints the table for `lightning_vocal/kernels/tiles.py`, and writes every timing to OUT/tiles.json.
 Compiling stops at a deadline. Triton caches what was built, so a second run gets further.
 """
 
@@ -18,8 +18,8 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.inference_inputs import markdown, output_folder
 from benchmarks.kernel_work import record, work
-from lightning_vocal.inference._math import own_math
-from lightning_vocal.kernels import _tiles
+from lightning_vocal.inference.precision import own_math
+from lightning_vocal.kernels import tiles
 
 CUDA = torch.device("cuda", 0)
 BUILD_SECONDS = 80
@@ -63,7 +63,7 @@ def candidates(key):
 def distinct_calls():
     """The arguments' shapes and types, the options and `tf32`, by the key of the tile."""
     return {
-        _tiles.tile_key(name, args[1], tf32): (
+        tiles.tile_key(name, args[1], tf32): (
             [None if x is None else (tuple(x.shape), x.dtype) for x in args],
             options,
             tf32,
@@ -76,14 +76,14 @@ def distinct_calls():
 def prepare(key, call, tile):
     """The library's version and the kernel with `tile`, bound to random arguments."""
     specs, options, tf32 = call
-    op = getattr(import_module(f"lightning_vocal.kernels._{key[0]}"), key[0])
+    op = getattr(import_module(f"lightning_vocal.kernels.ops.{key[0]}"), key[0])
     args = [spec and torch.randn(spec[0], dtype=spec[1], device=CUDA) for spec in specs]
     args[1] = args[1].abs() if key[0] == "stats_pool" else args[1] * 0.05
 
     def kernel():
         with (
-            mock.patch.dict(_tiles._HOPPER, {key: tile} if tile else {}),
-            mock.patch.object(_tiles, "_capability", return_value=(9, 0)),
+            mock.patch.dict(tiles._HOPPER, {key: tile} if tile else {}),
+            mock.patch.object(tiles, "_capability", return_value=(9, 0)),
         ):
             return op.kernel(
                 *args, **options, tf32=tf32, new=lambda s, d: torch.empty(s, dtype=d, device=CUDA)

@@ -14,8 +14,8 @@ from pathlib import Path
 import soundfile
 import torch
 
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, export_vocoder
-from lightning_vocal.vocoder._synthetic import sing_phrase
 
 GENERATORS = {"nsf": NSFHiFiGAN, "light": HarmonicNoise}
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lightning_vocal.audio import Clip
     from lightning_vocal.callbacks import FSDPReshard, SVSValidation, VarianceMonitor
     from lightning_vocal.distributed import compute_var
+    from lightning_vocal.errors import UsageError
     from lightning_vocal.gan import ESPnetGANModule, GANModule
     from lightning_vocal.strategies import FSDP2Strategy, GANDDPStrategy
 
@@ -18,6 +19,7 @@ __all__ = [
     "GANDDPStrategy",
     "GANModule",
     "SVSValidation",
+    "UsageError",
     "VarianceMonitor",
     "compute_var",
 ]
@@ -31,6 +33,7 @@ _PACKAGE_OF = {
     "GANDDPStrategy": "strategies",
     "GANModule": "gan",
     "SVSValidation": "callbacks",
+    "UsageError": "errors",
     "VarianceMonitor": "callbacks",
     "compute_var": "distributed",
 }

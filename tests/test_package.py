@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 
 import lightning_vocal
-from lightning_vocal._files import atomic_path
+from lightning_vocal.files import atomic_path
 
 
 def test_the_root_exports_each_name_of_its_packages():

@@ -1,9 +1,21 @@
 """Recordings, mel spectrograms and pitch."""
 
-from lightning_vocal.audio._clip import Clip
-from lightning_vocal.audio._io import load_audio
-from lightning_vocal.audio._mel import MelSpec
-from lightning_vocal.audio._pitch import track_pitch
-from lightning_vocal.audio._prompts import WithPrompts
+from lightning_vocal.audio.clip import Clip
+from lightning_vocal.audio.f0 import F0_RANGE, fill_unvoiced, frame_pitch
+from lightning_vocal.audio.figure import draw, to_pixels
+from lightning_vocal.audio.io import (
+    load_audio,
+    load_excerpt,
+    open_audio,
+    read_blocks,
+    read_mono,
+    resample,
+    save_audio,
+)
+from lightning_vocal.audio.mel import MelSpec
+from lightning_vocal.audio.pitch import track_pitch
+from lightning_vocal.audio.prompts import WithPrompts
+from lightning_vocal.audio.sources import AUDIO_SUFFIXES, Recording, find_recordings
+from lightning_vocal.audio.synthetic import sing_phrase
 
-__all__ = ["Clip", "MelSpec", "WithPrompts", "load_audio", "track_pitch"]
+__all__ = ["Clip", "MelSpec", "WithPrompts", "fill_unvoiced", "load_audio", "save_audio", "track_pitch"]

@@ -1,7 +1,7 @@
 """Callbacks for any LightningModule."""
 
-from lightning_vocal.callbacks._reshard import FSDPReshard
-from lightning_vocal.callbacks._validation import SVSValidation
-from lightning_vocal.callbacks._variance import VarianceMonitor
+from lightning_vocal.callbacks.reshard import FSDPReshard
+from lightning_vocal.callbacks.validation.callback import SVSValidation
+from lightning_vocal.callbacks.variance import VarianceMonitor
 
 __all__ = ["FSDPReshard", "SVSValidation", "VarianceMonitor"]

@@ -1,48 +1,55 @@
 """The `lightning-vocal` command.
 
-Each command is a module with `main(argv)`. It is imported only when chosen, and it imports torch only
-after parsing its arguments, so that `--help` answers at once.
+Each command is a function in the module of its name. It imports torch only once it runs, so that `--help`
+answers at once.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.metadata import version
+
+from jsonargparse import ArgumentParser
+
+from lightning_vocal.cli.arguments import run_command
+from lightning_vocal.cli.demo import demo
+from lightning_vocal.cli.evaluate import evaluate
+from lightning_vocal.cli.export import export
+from lightning_vocal.cli.fit import run_trainer
+from lightning_vocal.cli.segment import segment
+from lightning_vocal.cli.vocode import vocode
+from lightning_vocal.errors import UsageError
 
 __all__ = ["main"]
 
 _COMMANDS = {
-    "demo": ("_demo", "train a small vocoder in a few minutes and listen to it"),
-    "fit": ("_trainer", "train the bundled vocoder, or your own module, from a config"),
-    "validate": ("_trainer", "run validation on a checkpoint"),
-    "test": ("_trainer", "run the test set on a checkpoint"),
-    "evaluate": ("_evaluate", "score generated recordings against their references"),
-    "segment": ("_segment", "find the sung phrases in long recordings"),
-    "vocode": ("_vocode", "resynthesize recordings, or mel and f0, with a vocoder"),
-    "export": ("_export", "write a checkpoint's generator and mel specification alone"),
+    "demo": (demo, "train a small vocoder in a few minutes and listen to it"),
+    "fit": (None, "train the bundled vocoder, or your own module, from a recipe or a config"),
+    "validate": (None, "run validation on a checkpoint"),
+    "test": (None, "run the test set on a checkpoint"),
+    "evaluate": (evaluate, "score generated recordings against their references"),
+    "segment": (segment, "find the sung phrases in long recordings"),
+    "vocode": (vocode, "resynthesize recordings, or mel and f0, with a vocoder"),
+    "export": (export, "write a checkpoint's generator and mel specification alone"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run one command. A problem with the user's input ends it with a message, not a traceback."""
+    """Run one command. A user's mistake, or a file that cannot be read or written, ends it with a message."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
+    parser = ArgumentParser(
         prog="lightning-vocal",
         description="Train, listen to and score singing-voice models.",
         epilog="`lightning-vocal COMMAND --help` describes a command.",
+        version=version("lightning-vocal"),
     )
-    parser.add_argument("--version", action="version", version=version("lightning-vocal"))
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subcommands(dest="command")
     for name, (_, summary) in _COMMANDS.items():
-        commands.add_parser(name, help=summary)
+        commands.add_subcommand(name, ArgumentParser(), help=summary)
     command = parser.parse_args(argv[:1]).command
-    module = _COMMANDS[command][0]
-    run = import_module(f"{__name__}.{module}").main
-    if module == "_trainer":  # runs the user's own code, whose errors need their tracebacks
-        run(argv)
-        return
     try:
-        run(argv[1:])
-    except (ValueError, OSError, ImportError) as error:
+        if function := _COMMANDS[command][0]:
+            run_command(function, argv[1:])  # type: ignore[arg-type]
+        else:
+            run_trainer(command, argv[1:])
+    except (UsageError, OSError) as error:
         raise SystemExit(f"lightning-vocal {command}: {error}") from error

@@ -1,5 +1,11 @@
 """Computing across ranks."""
 
-from lightning_vocal.distributed._variance import compute_var
+from lightning_vocal.distributed.batches import count_items
+from lightning_vocal.distributed.fsdp import forget_forwards, prepare_for_inference, reshard, unsharded
+from lightning_vocal.distributed.lockstep import keep_lockstep, was_stopped
+from lightning_vocal.distributed.randomness import forked_randomness, random_state, reseed, set_random_state
+from lightning_vocal.distributed.reductions import Ranks, add_ranks
+from lightning_vocal.distributed.shards import laid_out_like, local, total_norm, whole
+from lightning_vocal.distributed.variance import compute_var
 
 __all__ = ["compute_var"]

@@ -1,6 +1,7 @@
 """Adversarial training of a generator and a discriminator."""
 
-from lightning_vocal.gan._espnet import ESPnetGANModule
-from lightning_vocal.gan._module import GANModule
+from lightning_vocal.gan.espnet import ESPnetGANModule
+from lightning_vocal.gan.losses import TurnLosses
+from lightning_vocal.gan.module import GANModule
 
-__all__ = ["ESPnetGANModule", "GANModule"]
+__all__ = ["ESPnetGANModule", "GANModule", "TurnLosses"]

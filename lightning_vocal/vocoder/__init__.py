@@ -1,12 +1,24 @@
-"""The singing vocoder: its generators, discriminator, training task and data."""
+"""The singing vocoder's networks, losses and file formats."""
 
-from lightning_vocal.vocoder._data import SingingData
-from lightning_vocal.vocoder._discriminator import SingingDiscriminator
-from lightning_vocal.vocoder._generator import Generator
-from lightning_vocal.vocoder._harmonic_noise import HarmonicNoise
-from lightning_vocal.vocoder._module import SingingVocoder
-from lightning_vocal.vocoder._nsf_hifigan import NSFHiFiGAN
-from lightning_vocal.vocoder._storage import export_vocoder, load_vocoder
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_vocal.vocoder.discriminators import SingingDiscriminator
+from lightning_vocal.vocoder.formats.description import (
+    DESCRIPTION_KEY,
+    describe,
+    require_same_generator,
+    require_same_mel,
+)
+from lightning_vocal.vocoder.formats.storage import export_vocoder, load_vocoder, load_weights_into
+from lightning_vocal.vocoder.generators.base import Generator
+from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
+from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
+from lightning_vocal.vocoder.losses import feature_matching, least_squares
+from lightning_vocal.vocoder.resynthesis import vocode_file
+
+if TYPE_CHECKING:
+    from lightning_vocal.training import SingingData, SingingVocoder
 
 __all__ = [
     "Generator",
@@ -18,3 +30,10 @@ __all__ = [
     "export_vocoder",
     "load_vocoder",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two need Lightning, so they live in `training` and are imported on first use."""
+    if name not in ("SingingData", "SingingVocoder"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("lightning_vocal.training"), name)

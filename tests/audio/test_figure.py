@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_vocal import Clip
-from lightning_vocal.audio._figure import draw, to_pixels
+from lightning_vocal.audio.figure import draw, to_pixels
 
 
 def tone(hertz, rate, seconds=0.5):

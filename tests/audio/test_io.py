@@ -8,7 +8,7 @@ import soundfile
 import torch
 
 from lightning_vocal.audio import _io, load_audio
-from lightning_vocal.audio._io import load_excerpt, resample, save_audio
+from lightning_vocal.audio.io import load_excerpt, resample, save_audio
 
 
 def tone(rate, seconds=0.5):

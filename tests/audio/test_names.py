@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_vocal.audio._names import safe_path, write_csv
+from lightning_vocal.files import safe_path
+from lightning_vocal.tables import write_csv
 
 
 @pytest.mark.parametrize("name", ["take 1", "alto/夜の歌", "v1.2", "100%", "it's (live)", "concert"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_vocal.audio import load_audio, track_pitch
-from lightning_vocal.audio._pitch import _cheapest_path
+from lightning_vocal.audio.pitch import _cheapest_path
 from tests.metrics.sounds import sing
 
 

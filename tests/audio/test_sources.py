@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_vocal.audio._sources import find_recordings
+from lightning_vocal.audio.sources import find_recordings
 from tests.audio.lists import FILES, FORMS, NAMES, write_list
 
 

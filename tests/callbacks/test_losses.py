@@ -13,9 +13,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_vocal import FSDPReshard, SVSValidation
-from lightning_vocal.callbacks._dealing import Deal, _whole_set
-from lightning_vocal.distributed._batches import count_items
-from lightning_vocal.distributed._reduce import Ranks
+from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, _whole_set
+from lightning_vocal.distributed.batches import count_items
+from lightning_vocal.distributed.reductions import Ranks
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, Toy, exact_losses, items, loader, validate, warned
 
@@ -176,15 +176,15 @@ def test_validation_draws_none_of_trainings_random_numbers(kind):
 def test_a_deal_counts_each_item_once_in_equal_steps_however_it_was_split(count, batch_size, world):
     batches = [batch.tolist() for batch in DataLoader(range(count), batch_size)]
     samplers = [DistributedSampler(range(count), world, rank, shuffle=False) for rank in range(world)]
-    hands = [
+    shards = [
         list(DataLoader(range(count), batch_size, sampler=sampler).batch_sampler) for sampler in samplers
     ]
-    assert _whole_set(hands, batch_size) == batches
-    assert sorted(index for batch in _whole_set(hands, None) for index in batch) == list(range(count))
+    assert _whole_set(shards, batch_size) == batches
+    assert sorted(index for batch in _whole_set(shards, None) for index in batch) == list(range(count))
 
-    deals = [Deal(batches, Ranks(replica=rank, replicas=world), True) for rank in range(world)]
-    assert {len(list(deal)) for deal in deals} == {len(hands[0])}
-    counted = [deal.batch(step) for step in range(len(hands[0])) for deal in deals]
+    plans = [BatchPlan(batches, Ranks(replica=rank, replicas=world), True) for rank in range(world)]
+    assert {len(list(plan)) for plan in plans} == {len(shards[0])}
+    counted = [plan.batch(step) for step in range(len(shards[0])) for plan in plans]
     assert [batch for batch in counted if batch] == batches
 
 

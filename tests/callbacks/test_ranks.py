@@ -133,11 +133,11 @@ def raising(strategy):
 
 def own_split(strategy, rank, world):
     rows, own = items(7), {"use_distributed_sampler": False}
-    hand = (BUCKETS * 2)[rank : -(-len(BUCKETS) // world) * world : world]  # padded with repeats
+    shard = (BUCKETS * 2)[rank : -(-len(BUCKETS) // world) * world : world]  # padded with repeats
     return {
         "sampler": run(strategy, DataLoader(rows, 2, sampler=DistributedSampler(rows, shuffle=False))),
         "buckets": run(strategy, DataLoader(rows, batch_sampler=BUCKETS)),
-        "split_buckets": run(strategy, DataLoader(rows, batch_sampler=hand), trainer=own),
+        "split_buckets": run(strategy, DataLoader(rows, batch_sampler=shard), trainer=own),
         "split_dataset": run(strategy, DataLoader(rows[rank::world], 1), trainer=own),
         "stream": run(strategy, DataLoader(toys.Stream(rows if rank == 1 else []), 2)),
     }
@@ -256,7 +256,7 @@ def test_a_failure_costs_one_clip_and_is_named_on_rank_zero(ranks, strategy):
         values, _ = found[strategy, "faults"]
         assert (values["val/audio/clips"], values["val/audio/failed"]) == (5, 2)
     (warning,) = ranks[0][strategy, "faults"][1]
-    assert "clip0: synthesize: ValueError: The audio holds NaN" in warning
+    assert "clip0: synthesize: UsageError: The audio holds NaN" in warning
     assert "clip3: synthesize: OutOfMemoryError: it broke" in warning
 
 
@@ -291,7 +291,7 @@ def test_a_users_own_split_is_exact_or_explained(ranks, strategy, kind):
         assert_exact(values, items(7))
         assert (values["val/audio/clips"], values["val/audio/failed"]) == (7, 0)
     values, warnings = ranks[0]["own_split"][strategy][kind]
-    assert ["cannot deal out" in text for text in warnings] == [True] * (kind in ("split_dataset", "stream"))
+    assert ["cannot share out" in text for text in warnings] == [True] * (kind in ("split_dataset", "stream"))
     if kind == "sampler":
         assert values == ranks[0][strategy, 7][0]
 

@@ -8,8 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_vocal.audio import MelSpec, load_audio
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.cli import main
-from lightning_vocal.vocoder._synthetic import sing_phrase
 
 
 def record(folder, count=3, seconds=0.5):

@@ -9,11 +9,11 @@ import soundfile
 import torch
 
 from lightning_vocal.audio import Clip, load_audio
-from lightning_vocal.audio._io import resample, save_audio
+from lightning_vocal.audio.io import resample, save_audio
 from lightning_vocal.cli import main
-from lightning_vocal.inference._segmenter import DEFAULT_SOURCE
+from lightning_vocal.evaluation.statistics import mean_of, worst_first
+from lightning_vocal.inference.segmenter import SEGMENTER_SOURCE
 from lightning_vocal.metrics import MelCepstralDistortion, PitchAccuracy
-from lightning_vocal.metrics._evaluation import mean_of, worst_first
 from tests.metrics.sounds import sing
 
 RATE = 16000
@@ -170,7 +170,12 @@ def test_a_bad_option_is_named(option, capsys):
 def test_the_model_based_metrics_take_their_weights_from_options(data):
     audio = load_audio(data / "singing/vignesh.wav", RATE)[0]
     write({"generated/a.wav": audio, "reference/a.wav": audio})
-    weights = "--segmenter", DEFAULT_SOURCE, "--embedder", str(data / "reference/resnet34_seeded.safetensors")
+    weights = (
+        "--segmenter",
+        SEGMENTER_SOURCE,
+        "--embedder",
+        str(data / "reference/resnet34_seeded.safetensors"),
+    )
     rows, _ = evaluate("--metrics", "voice", "singer", *weights)
     scores = {name: float(value) for name, value in rows["a"].items()}
     assert scores == pytest.approx({"voice_agreement": 1, "overlap_share": 0, "singer_similarity": 1})

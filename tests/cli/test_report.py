@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 from lightning_vocal.cli import main
 from tests.conftest import unavailable
 from tests.metrics.sounds import sing

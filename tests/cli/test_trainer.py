@@ -185,3 +185,20 @@ def test_ddp_starts_its_own_ranks_and_they_resume_together(launcher, strategy):
     subprocess.run([*launcher, *settings.split(), strategy], check=True, timeout=300, env=environment)
     assert [float(Path(f"rank_{rank}").read_text()) for rank in (0, 1)] == pytest.approx([1 - 0.9**6] * 2)
     assert len(list(Path("run").glob("config*.yaml"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "batch_size"),
+    [
+        ("--recipe light", 1000, 4),
+        ("--recipe multi_gpu", 1_000_000, 8),  # an overlay alone goes on nsf_hifigan
+        ("--recipe light --recipe multi_gpu", 1000, 8),
+        ("-c steps.yaml --recipe light", 7, 4),  # a recipe is under every config, wherever it stands
+    ],
+)
+def test_recipes_lie_under_the_other_settings(settings, steps, batch_size, capsys):
+    Path("steps.yaml").write_text("trainer: {max_steps: 7}")
+    with pytest.raises(SystemExit, match="0"):
+        run(f"fit {settings} --data.paths songs --print_config")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["trainer"]["max_steps"], config["data"]["init_args"]["batch_size"]) == (steps, batch_size)

@@ -6,10 +6,10 @@ import soundfile
 import torch
 
 from lightning_vocal.audio import load_audio, track_pitch
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.cli import main
 from lightning_vocal.vocoder import Generator, NSFHiFiGAN, export_vocoder
-from lightning_vocal.vocoder._synthetic import sing_phrase
-from lightning_vocal.vocoder._transpose import transpose_mel
+from lightning_vocal.vocoder.transpose import transpose_mel
 from tests.vocoder.networks import GENERATORS, inputs
 
 

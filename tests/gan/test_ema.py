@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_vocal import Clip, SVSValidation
-from lightning_vocal.gan._checkpoint import generator_state
+from lightning_vocal.checkpoints import generator_state
 from tests.gan.resuming import SaveEverywhere
 from tests.gan.toys import Loader, Toy, assert_close, batches, fit, make_trainer, plain_loop, weights
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_vocal import ESPnetGANModule, FSDP2Strategy, GANDDPStrategy
-from lightning_vocal.gan._checkpoint import generator_state
+from lightning_vocal.checkpoints import generator_state
 from tests.gan.espnet_toys import Model, adapt, espnet_batches, espnet_epoch
 from tests.gan.test_precision import mixed
 from tests.gan.toys import ADAM, History, Loader, assert_close, fit, join, weights

@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
 from lightning_vocal import ESPnetGANModule, FSDP2Strategy, GANDDPStrategy, SVSValidation
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 from lightning_vocal.vocoder import HarmonicNoise, SingingData, SingingDiscriminator, SingingVocoder
 from tests.gan.espnet_toys import Model, espnet_batches
 from tests.gan.resuming import Counting, SaveEverywhere, Stateful, outcome

@@ -224,7 +224,7 @@ def test_loggers_count_updates_under_accumulation(tmp_path):
 
 def test_timing_gives_each_phase_its_own_time(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("lightning_vocal.gan._learner.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("lightning_vocal.gan.update.perf_counter", lambda: clock[0])
 
     class Slow(Toy):
         def generate(self, batch):

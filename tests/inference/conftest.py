@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.plain_models import read_wav
+from tests.inference import stand_ins
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -13,6 +14,26 @@ def device(request):
 @pytest.fixture(scope="session")
 def speech(data):
     return read_wav(data / "speech" / "sample.wav")
+
+
+@pytest.fixture(scope="session")
+def voice():
+    return stand_ins.voice()
+
+
+@pytest.fixture(scope="session")
+def fbanks():
+    return stand_ins.fbanks()
+
+
+@pytest.fixture(scope="session")
+def seeded_segmenter(tmp_path_factory):
+    return stand_ins.write_segmenter(tmp_path_factory.mktemp("segmenter") / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def seeded_embedder(tmp_path_factory):
+    return stand_ins.write_embedder(tmp_path_factory.mktemp("embedder") / "model.safetensors")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 from tests.manual import snippets
 
 

@@ -1,4 +1,4 @@
-"""Seeded weights on real audio, against torchaudio's Kaldi filter bank and pyannote's embeddings."""
+"""Seeded weights, against a plain ResNet34, torchaudio's Kaldi filter bank and pyannote's embeddings."""
 
 import pytest
 import torch
@@ -24,8 +24,8 @@ from lightning_vocal.inference import Embedder
         ),
     ],
 )
-def load(request, embedding_weights):
-    return lambda: Embedder.from_pretrained(embedding_weights, **request.param)
+def load(request, seeded_embedder):
+    return lambda weights=seeded_embedder: Embedder.from_pretrained(weights, **request.param)
 
 
 def assert_alike(result, expected):
@@ -33,8 +33,8 @@ def assert_alike(result, expected):
     assert F.cosine_similarity(result.cpu(), expected.cpu(), dim=-1).min() >= 0.999
 
 
-def test_the_reference_outputs(load, speech, embedding_answers):
-    model, answers = load(), embedding_answers
+def test_the_reference_outputs(load, speech, embedding_weights, embedding_answers):
+    model, answers = load(embedding_weights), embedding_answers
     fbank = model.fbank(speech.unfold(0, 160_000, 16_000)[answers["start_seconds"]])
     torch.testing.assert_close(fbank.cpu(), answers["fbank"], rtol=0, atol=5e-3)
     result = model(fbank, answers["masks"])
@@ -44,35 +44,35 @@ def test_the_reference_outputs(load, speech, embedding_answers):
         torch.testing.assert_close(result.cpu(), answers["embeddings"], rtol=0, atol=1e-3)
 
 
-def test_every_count_from_1_to_32(load, embedding_answers):
+def test_every_count_from_1_to_32(load, fbanks):
     model = load()
     frames = 998 if model.device.type == "cuda" else 9
-    fbank = torch.stack([embedding_answers["fbank"][i % 4].roll(31 * i, 0)[:frames] for i in range(32)])
+    fbank = torch.stack([fbanks[i % 4].roll(31 * i, 0)[:frames] for i in range(32)])
     masks = torch.rand(32, 3, 589)
     singly = torch.cat([model(fbank[i : i + 1], masks[i : i + 1]) for i in range(32)])
     for count in range(1, 33):
         assert_alike(model(fbank[-count:], masks[-count:]), singly[-count:])
 
 
-def test_a_reused_embedder_equals_a_fresh_one(load, embedding_answers, two_threads):
-    fbank, masks = embedding_answers["fbank"][:, :200], embedding_answers["masks"]
+def test_a_reused_embedder_equals_a_fresh_one(load, fbanks, two_threads):
+    fbank, masks = fbanks[:, :200], torch.rand(4, 3, 589)
     reused = load()
     reused(fbank, masks)
     reordered = fbank[[2, 0, 3]], masks[[2, 0, 3]].flip(1)
     assert torch.equal(reused(*reordered), load()(*reordered))
 
 
-def test_slide_equals_its_windows(load, speech):
-    model, audio, masks = load(), speech[100_000:270_000], torch.rand(2, 2, 589) > 0.5
+def test_slide_equals_its_windows(load, voice):
+    model, audio, masks = load(), voice[100_000:270_000], torch.rand(2, 2, 589) > 0.5
     windows = F.pad(audio, (0, 6000)).unfold(0, 160_000, 16_000)
     assert_alike(model.slide(audio, masks), model(model.fbank(windows), masks))
 
 
 @pytest.mark.parametrize("math", ["fp16", "bf16"])
-def test_16_bits_on_the_cpu(embedding_weights, embedding_answers, math):
-    fbank = embedding_answers["fbank"][:1, 700:764]
-    result = Embedder.from_pretrained(embedding_weights, math=math)(fbank)
-    assert_alike(result, ResNet34(load_file(embedding_weights))(fbank))
+def test_16_bits_on_the_cpu(seeded_embedder, fbanks, math):
+    fbank = fbanks[:1, 700:764]
+    result = Embedder.from_pretrained(seeded_embedder, math=math)(fbank)
+    assert_alike(result, ResNet34(load_file(seeded_embedder))(fbank))
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
@@ -84,29 +84,29 @@ def test_bf16_keeps_its_cosine_on_a_hard_window(embedding_weights, speech, devic
 
 
 @pytest.mark.parametrize(("math", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03)])
-def test_a_processor_without_avx512(embedding_weights, embedding_answers, monkeypatch, math, tolerance):
-    for module in ("inference._embedder", "kernels._conv2d"):
+def test_a_processor_without_avx512(seeded_embedder, fbanks, monkeypatch, math, tolerance):
+    for module in ("inference.embedder", "kernels.ops.conv2d"):
         monkeypatch.setattr(f"lightning_vocal.{module}.AVX512", False)
-    fbank = embedding_answers["fbank"][:1, 700:764]
-    result = Embedder.from_pretrained(embedding_weights, math=math)(fbank)
-    expected = ResNet34(load_file(embedding_weights))(fbank)
+    fbank = fbanks[:1, 700:764]
+    result = Embedder.from_pretrained(seeded_embedder, math=math)(fbank)
+    expected = ResNet34(load_file(seeded_embedder))(fbank)
     assert (result - expected).norm() < tolerance * expected.norm()
 
 
-def test_a_short_window_through_the_kernels(kernel_device, embedding_weights, embedding_answers):
-    model = Embedder.from_pretrained(embedding_weights, device=kernel_device, backend="triton")
-    fbank = embedding_answers["fbank"][:1, 700:709]
-    expected = ResNet34(load_file(embedding_weights))(fbank)
+def test_a_short_window_through_the_kernels(kernel_device, seeded_embedder, fbanks):
+    model = Embedder.from_pretrained(seeded_embedder, device=kernel_device, backend="triton")
+    fbank = fbanks[:1, 700:709]
+    expected = ResNet34(load_file(seeded_embedder))(fbank)
     for _ in range(2):  # the first run sizes the workspace, and the second runs in it
         torch.testing.assert_close(model(fbank).cpu(), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("math", "limit"), [("fp32", 1_144_586_240), ("fp16", 572_293_120)])
-def test_31_windows_fit_where_32_did(kernel_device, embedding_weights, monkeypatch, math, limit):
+def test_31_windows_fit_where_32_did(kernel_device, seeded_embedder, monkeypatch, math, limit):
     if kernel_device.type == "cpu":  # the memory is planned, but the interpreter would take hours to fill it
-        for op in ("_conv2d", "_stats_pool"):
-            monkeypatch.setattr(f"lightning_vocal.kernels.{op}.launch", lambda *args, **constants: None)
-    model = Embedder.from_pretrained(embedding_weights, device=kernel_device, math=math, backend="triton")
+        for op in ("conv2d", "stats_pool"):
+            monkeypatch.setattr(f"lightning_vocal.kernels.ops.{op}.launch", lambda *args, **constants: None)
+    model = Embedder.from_pretrained(seeded_embedder, device=kernel_device, math=math, backend="triton")
     fbank, masks = torch.randn(32, 998, 80), torch.rand(32, 3, 589)
     model(fbank, masks)
     retained = model.retained_bytes
@@ -115,8 +115,8 @@ def test_31_windows_fit_where_32_did(kernel_device, embedding_weights, monkeypat
         assert limit / 2 < model.retained_bytes == retained <= limit
 
 
-def test_shapes_at_the_edges(embedding_weights):
-    model = Embedder.from_pretrained(embedding_weights)
+def test_shapes_at_the_edges(seeded_embedder):
+    model = Embedder.from_pretrained(seeded_embedder)
     assert model(model.fbank(torch.zeros(0, 16_000))).shape == (0, 256)
     assert model(torch.zeros(2, 50, 80), torch.zeros(2, 0, 9)).shape == (2, 0, 256)
     assert model(model.fbank(torch.zeros(1, 400))).isfinite().all()

@@ -9,21 +9,21 @@ import pytest
 import torch
 
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.inference._runner import MAX_GRAPHS, Runner, plan
-from lightning_vocal.inference._threads import spread
+from lightning_vocal.inference.runner import MAX_GRAPHS, Runner, plan
+from lightning_vocal.inference.threads import spread
 
 gpu = pytest.mark.gpu
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 
 
 @pytest.fixture(params=[Segmenter, Embedder])
-def case(request, segmentation_onnx, embedding_weights, speech):
+def case(request, seeded_segmenter, seeded_embedder, voice):
     """A way to load the model, and an input of nine short windows."""
-    windows = speech[120_000:156_000].view(9, -1)
+    windows = voice[120_000:156_000].view(9, -1)
     source, x = (
-        (segmentation_onnx, windows)
+        (seeded_segmenter, windows)
         if request.param is Segmenter
-        else (embedding_weights, torch.randn(9, 24, 80))
+        else (seeded_embedder, torch.randn(9, 24, 80))
     )
     return lambda **options: request.param.from_pretrained(source, **options), x
 
@@ -77,8 +77,8 @@ def test_a_closed_model_says_so(case):
         model(x)
 
 
-def test_bad_options(segmentation_onnx, monkeypatch):
-    monkeypatch.setattr("lightning_vocal.kernels._launch.INTERPRETED", False)
+def test_bad_options(seeded_segmenter, monkeypatch):
+    monkeypatch.setattr("lightning_vocal.inference.model.INTERPRETED", False)
     for options, message in [
         ({"math": "bf16"}, "math must be one of 'fp32', 'tf32', 'fp16'"),
         ({"backend": "cuda"}, "backend must be one of"),
@@ -86,7 +86,7 @@ def test_bad_options(segmentation_onnx, monkeypatch):
         ({"lstm": "persistent"}, "is a Triton kernel"),
     ]:
         with pytest.raises(ValueError, match=message):
-            Segmenter.from_pretrained(segmentation_onnx, **options)
+            Segmenter.from_pretrained(seeded_segmenter, **options)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_auto_falls_back_with_the_reason(case, kernel_device, monkeypatch, fault
         if fault == "raises":
             raise RuntimeError("no C compiler")
 
-    for op in ("_conv2d", "_conv_pool", "_instance_norm", "_lstm", "_classify", "_stats_pool"):
-        monkeypatch.setattr(f"lightning_vocal.kernels.{op}.launch", launch)
+    for op in ("conv2d", "conv_pool", "instance_norm", "lstm", "classify", "stats_pool"):
+        monkeypatch.setattr(f"lightning_vocal.kernels.ops.{op}.launch", launch)
     load, x = case
     with pytest.warns(UserWarning, match=reason):
         model = load(device=kernel_device)
@@ -108,13 +108,13 @@ def test_auto_falls_back_with_the_reason(case, kernel_device, monkeypatch, fault
     assert torch.equal(model(x), load(device=kernel_device, backend="torch")(x))
 
 
-def test_it_runs_without_triton_lightning_or_audio_libraries(segmentation_onnx):
+def test_it_runs_without_triton_lightning_or_audio_libraries(seeded_segmenter):
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys("triton lightning soundfile soxr librosa jsonargparse".split()))
 import torch
 from lightning_vocal.inference import Segmenter
-print(Segmenter.from_pretrained({str(segmentation_onnx)!r})(torch.zeros(1, 80_000)).shape)
+print(Segmenter.from_pretrained({str(seeded_segmenter)!r})(torch.zeros(1, 80_000)).shape)
 """
     assert "[1, 293, 7]" in subprocess.check_output([sys.executable, "-c", program], text=True)
 

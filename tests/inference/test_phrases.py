@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_vocal.inference import Segmenter, _phrases
-from lightning_vocal.inference._phrases import count_voices, find_phrases
+from lightning_vocal.inference import Segmenter
+from lightning_vocal.inference.phrases import count_voices, find_phrases
 
 CELL = 270 / 16_000
 
@@ -25,7 +25,7 @@ class Amplitude:
 @pytest.mark.parametrize("step", [0.37, 1, 10])
 @pytest.mark.parametrize("samples", [70_001, 160_000, 555_555])
 def test_overlap_add_keeps_time_to_the_last_cell(monkeypatch, samples, step):
-    monkeypatch.setattr(_phrases, "_BLOCK_WINDOWS", 7)
+    monkeypatch.setattr("lightning_vocal.inference.phrases._BLOCK_WINDOWS", 7)
     audio = (torch.arange(samples) // 27_000 + 1) % 3.0
     expected = audio[::270]
     wrong = (count_voices(Amplitude(), audio, step) != expected).nonzero()[:, 0]

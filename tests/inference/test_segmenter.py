@@ -1,4 +1,4 @@
-"""The real weights on real audio, against ONNX Runtime."""
+"""The published weights on real audio, and seeded ones on made-up audio, against ONNX Runtime."""
 
 import onnx
 import onnxruntime
@@ -23,6 +23,23 @@ STAGES = {  # our name: the operator that makes it in the ONNX graph, and which 
 }
 
 
+@pytest.fixture(scope="module", params=["published", "seeded"])
+def source(request):
+    """The weights and the audio, by the names of their fixtures."""
+    names = ("segmentation_onnx", "speech") if request.param == "published" else ("seeded_segmenter", "voice")
+    return [request.getfixturevalue(name) for name in names]
+
+
+@pytest.fixture(scope="module")
+def weights(source):
+    return source[0]
+
+
+@pytest.fixture(scope="module")
+def sound(source):
+    return source[1]
+
+
 def on_gpu(math, backend, lstm):
     options = {"device": "cuda", "math": math, "backend": backend, "lstm": lstm}
     return pytest.param(options, marks=pytest.mark.gpu, id=f"cuda-{math}-{backend}-{lstm}")
@@ -36,15 +53,15 @@ def on_gpu(math, backend, lstm):
         *(on_gpu(math, "torch", "standard") for math in BOUND),
     ],
 )
-def segmenter(request, segmentation_onnx):
-    with Segmenter.from_pretrained(segmentation_onnx, **request.param) as model:
+def segmenter(request, weights):
+    with Segmenter.from_pretrained(weights, **request.param) as model:
         yield model
 
 
 @pytest.fixture(scope="module")
-def oracle(segmentation_onnx):
+def oracle(weights):
     """Maps windows to the named stages' outputs, each `(batch, steps, channels)`."""
-    model = onnx.load(segmentation_onnx)
+    model = onnx.load(weights)
     outputs = {
         name: [node.output[0] for node in model.graph.node if node.op_type == kind][index]
         for name, (kind, index) in STAGES.items()
@@ -64,27 +81,33 @@ def oracle(segmentation_onnx):
 
 
 @pytest.fixture(scope="module")
-def batch(speech, oracle):
-    windows = speech.unfold(0, 160_000, 8000)[:32]
+def batch(sound, oracle):
+    windows = sound.unfold(0, 160_000, 8000)[:32]
     return windows, oracle(windows)
 
 
-def assert_agrees(result, expected, math):
-    assert result.dtype == torch.float32
-    torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=BOUND[math])
-    flipped = (result.cpu().argmax(-1) != expected.argmax(-1)).float().mean()
-    assert flipped <= {"fp32": 0, "fp16": 0.0005, "tf32": 1}[math]
+@pytest.fixture(scope="module")
+def assert_agrees(weights, seeded_segmenter):
+    def check(result, expected, math):
+        assert result.dtype == torch.float32
+        torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=BOUND[math])
+        if weights != seeded_segmenter:  # an untrained network's classes are nearly tied in many frames
+            flipped = (result.cpu().argmax(-1) != expected.argmax(-1)).float().mean()
+            # TF32 keeps fp16's digits, and the sinc stage is exact in both, so it may flip no more often.
+            assert flipped <= {"fp32": 0, "fp16": 0.0005, "tf32": 0.0005}[math]
+
+    return check
 
 
-def test_a_batch_of_32(segmenter, batch):
+def test_a_batch_of_32(segmenter, batch, assert_agrees):
     windows, expected = batch
     assert expected.shape == (32, 589, 7)
     assert_agrees(segmenter(windows), expected, segmenter.math)
 
 
 @pytest.mark.parametrize(("samples", "frames"), [(160_000, 589), (80_000, 293), (1801, 4)])
-def test_one_window(segmenter, speech, oracle, two_threads, samples, frames):
-    window = speech[None, 110_000 : 110_000 + samples]
+def test_one_window(segmenter, sound, oracle, two_threads, samples, frames, assert_agrees):
+    window = sound[None, 110_000 : 110_000 + samples]
     result = segmenter(window)
     assert result.shape == (1, frames, 7) and Segmenter.num_frames(samples) == frames
     assert_agrees(result, oracle(window), segmenter.math)
@@ -93,14 +116,16 @@ def test_one_window(segmenter, speech, oracle, two_threads, samples, frames):
 @pytest.mark.parametrize(
     ("samples", "step", "count"), [(201_234, 1.0, 4), (50_000, 1.0, 1), (165_920, 0.37, 2)]
 )
-def test_slide_pads_the_last_window(segmenter, speech, oracle, two_threads, samples, step, count):
-    audio = speech[100_000 : 100_000 + samples]
+def test_slide_pads_the_last_window(
+    segmenter, sound, oracle, two_threads, samples, step, count, assert_agrees
+):
+    audio = sound[100_000 : 100_000 + samples]
     windows = F.pad(audio, (0, 160_000)).unfold(0, 160_000, round(step * 16_000))[:count]
     assert_agrees(segmenter.slide(audio, step), oracle(windows), segmenter.math)
 
 
-def test_every_stage(segmenter, speech, oracle):
-    window = speech[None, 110_000:190_000]
+def test_every_stage(segmenter, sound, oracle):
+    window = sound[None, 110_000:190_000]
     stages = segmenter.intermediates(window)
     assert list(stages) == list(STAGES)
     for name, result in stages.items():
@@ -110,10 +135,11 @@ def test_every_stage(segmenter, speech, oracle):
         assert error < (1e-4 if segmenter.math == "fp32" or name == "sinc" else 1e-2), name
 
 
-def test_a_silent_window_beside_loud_ones_with_an_offset(segmentation_onnx, speech, oracle):
+@pytest.mark.parametrize("source", ["published"], indirect=True)
+def test_a_silent_window_beside_loud_ones_with_an_offset(weights, sound, oracle, assert_agrees):
     """The hard case for a first convolution that windows share."""
-    audio = torch.cat([torch.zeros(160_000), speech[110_000:270_000] + 0.3])
-    model = Segmenter.from_pretrained(segmentation_onnx)
+    audio = torch.cat([torch.zeros(160_000), sound[110_000:270_000] + 0.3])
+    model = Segmenter.from_pretrained(weights)
     silent, loud = model.slide(audio, 10).split(1)
     assert_agrees(loud, oracle(audio[None, 160_000:]), "fp32")
     # Three norms of a constant magnify rounding so much that ONNX Runtime is 1.0 away from float64 here.
@@ -123,11 +149,9 @@ def test_a_silent_window_beside_loud_ones_with_an_offset(segmentation_onnx, spee
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize(("math", "lstm"), [("fp32", "auto"), ("fp16", "auto"), ("fp32", "standard")])
-def test_short_windows_through_the_kernels(kernel_device, segmentation_onnx, speech, oracle, math, lstm):
-    model = Segmenter.from_pretrained(
-        segmentation_onnx, device=kernel_device, math=math, backend="triton", lstm=lstm
-    )
-    windows = speech[120_000:124_200].view(2, -1)
+def test_short_windows_through_the_kernels(kernel_device, weights, sound, oracle, math, lstm, assert_agrees):
+    model = Segmenter.from_pretrained(weights, device=kernel_device, math=math, backend="triton", lstm=lstm)
+    windows = sound[120_000:124_200].view(2, -1)
     first = model(windows)
     assert model.backend == "triton"
     assert_agrees(first, oracle(windows), math)
@@ -153,6 +177,6 @@ def test_no_windows_and_no_samples(segmentation_onnx):
         (lambda m: m.slide(torch.zeros(16_000), 0.125), "multiple of 0.01"),
     ],
 )
-def test_bad_input(segmentation_onnx, call, message):
+def test_bad_input(seeded_segmenter, call, message):
     with pytest.raises(ValueError, match=message):
-        call(Segmenter.from_pretrained(segmentation_onnx))
+        call(Segmenter.from_pretrained(seeded_segmenter))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.plain_models import PyanNet, ResNet34
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.inference._embedder_weights import load_embedder
-from lightning_vocal.inference._segmenter_weights import load_segmenter
+from lightning_vocal.inference.embedder_weights import load_embedder
+from lightning_vocal.inference.segmenter_weights import load_segmenter
 
 
 def assert_same(weights, expected, atol=0):
@@ -39,13 +39,13 @@ def test_generated_names_do_not_matter(segmentation_onnx, speech):
     )
 
 
-def test_pyannotes_checkpoint_with_its_task_objects(segmentation_onnx, monkeypatch):
+def test_pyannotes_checkpoint_with_its_task_objects(seeded_segmenter, monkeypatch):
     """Laid out as pyannote saves it, with the filters of the library that pyannote builds them with."""
     task = types.ModuleType("task")
     task.Problem = enum.Enum("Problem", ["MONO_LABEL"], module="task")
     task.Specifications = dataclass(type("Specifications", (), {"__annotations__": {"problem": object}}))
     task.Specifications.__module__ = "task"
-    expected, bank = load_segmenter(segmentation_onnx), ParamSincFB(80, 251, stride=10).requires_grad_(False)
+    expected, bank = load_segmenter(seeded_segmenter), ParamSincFB(80, 251, stride=10).requires_grad_(False)
     bank.low_hz_ *= torch.empty(40, 1).uniform_(-1, 1)
     bank.band_hz_ *= torch.empty(40, 1).uniform_(-2, 2)
     state = PyanNet(expected.tensors).state_dict()
@@ -75,19 +75,19 @@ def test_a_checkpoints_code_is_never_run(zipped):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_wespeakers_checkpoint_and_onnx(embedding_weights):
-    expected, plain = load_embedder(embedding_weights), ResNet34(load_file(embedding_weights))
+def test_wespeakers_checkpoint_and_onnx(seeded_embedder):
+    expected, plain = load_embedder(seeded_embedder), ResNet34(load_file(seeded_embedder))
     torch.save(plain.state_dict() | {"projection.weight": torch.zeros(9, 256)}, "avg_model.pt")
     assert_same(load_embedder("avg_model.pt"), expected)
     plain.export("resnet34.onnx")
     assert_same(load_embedder("resnet34.onnx"), expected, atol=1e-5)
 
 
-def test_saved_weights_open_unchanged_and_say_what_they_are(segmentation_onnx, embedding_weights):
-    Segmenter.from_pretrained(segmentation_onnx, math="fp16").save("a/segmenter.safetensors")
-    Embedder.from_pretrained(embedding_weights).save("b/embedder.safetensors")
-    assert_same(load_segmenter("a"), load_segmenter(segmentation_onnx))
-    assert_same(load_embedder("b/embedder.safetensors"), load_embedder(embedding_weights))
+def test_saved_weights_open_unchanged_and_say_what_they_are(seeded_segmenter, seeded_embedder):
+    Segmenter.from_pretrained(seeded_segmenter, math="fp16").save("a/segmenter.safetensors")
+    Embedder.from_pretrained(seeded_embedder).save("b/embedder.safetensors")
+    assert_same(load_segmenter("a"), load_segmenter(seeded_segmenter))
+    assert_same(load_embedder("b/embedder.safetensors"), load_embedder(seeded_embedder))
     with pytest.raises(ValueError, match="it holds segmentation weights"):
         Embedder.from_pretrained("a")
     newer = {"lightning_vocal.model": "segmentation", "format_version": "2"}
@@ -96,11 +96,11 @@ def test_saved_weights_open_unchanged_and_say_what_they_are(segmentation_onnx, e
         Segmenter.from_pretrained("newer.safetensors")
 
 
-def test_wrong_files_are_named(segmentation_onnx, embedding_weights):
+def test_wrong_files_are_named(seeded_segmenter, seeded_embedder):
     with pytest.raises(ValueError, match="it has no 'sincnet"):
-        Segmenter.from_pretrained(embedding_weights)
+        Segmenter.from_pretrained(seeded_embedder)
     with pytest.raises(ValueError, match="it has 3 Conv layers"):
-        Embedder.from_pretrained(segmentation_onnx)
+        Embedder.from_pretrained(seeded_segmenter)
     with pytest.raises(FileNotFoundError, match=r"models/missing\.onnx"):
         Segmenter.from_pretrained("models/missing.onnx")
     for name in ("x.onnx", "x.safetensors", "x.bin"):

@@ -57,8 +57,8 @@ def main(capability, segmentation, embedding):
     compiled = {}
     with (
         compile_only(capability, compiled),
-        mock.patch("lightning_vocal.inference._model._require_triton"),
-        mock.patch("lightning_vocal.kernels._tiles._capability", return_value=divmod(capability, 10)),
+        mock.patch("lightning_vocal.inference.model._require_triton"),
+        mock.patch("lightning_vocal.kernels.tiles._capability", return_value=divmod(capability, 10)),
     ):
         for model, source, shape in [
             (Segmenter, segmentation, (1, 4000)),

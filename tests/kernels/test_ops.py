@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from lightning_vocal.inference import Embedder
-from lightning_vocal.inference._math import DTYPES, own_math
-from lightning_vocal.kernels._classify import classify
-from lightning_vocal.kernels._conv2d import conv2d
-from lightning_vocal.kernels._conv_pool import conv_pool
-from lightning_vocal.kernels._instance_norm import instance_norm
-from lightning_vocal.kernels._lstm import lstm
-from lightning_vocal.kernels._stats_pool import stats_pool
-from lightning_vocal.kernels._winograd import transform_weight, winograd
+from lightning_vocal.inference.precision import DTYPES, own_math
+from lightning_vocal.kernels.ops.classify import classify
+from lightning_vocal.kernels.ops.conv2d import conv2d
+from lightning_vocal.kernels.ops.conv_pool import conv_pool
+from lightning_vocal.kernels.ops.instance_norm import instance_norm
+from lightning_vocal.kernels.ops.lstm import lstm
+from lightning_vocal.kernels.ops.stats_pool import stats_pool
+from lightning_vocal.kernels.ops.winograd import transform_weight, winograd
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3}  # of the largest error, over the largest value
 GUARD = 256

@@ -22,8 +22,8 @@ from lightning_vocal.metrics import (
     MelDistance,
     PitchAccuracy,
 )
-from lightning_vocal.metrics._cache import ReferenceCache
-from lightning_vocal.metrics._waveforms import LengthWarning
+from lightning_vocal.metrics.cache import ReferenceCache
+from lightning_vocal.metrics.waveforms import LengthWarning
 from tests.metrics.bundled import FRAME_WISE, METRICS, take
 from tests.metrics.sounds import sing
 from tests.ranks import run_ranks
@@ -83,7 +83,7 @@ def test_autocast_gradients_and_dtype_change_nothing(build):
 
 
 @every_metric
-@pytest.mark.filterwarnings("ignore::lightning_vocal.metrics._waveforms.LengthWarning")
+@pytest.mark.filterwarnings("ignore::lightning_vocal.metrics.waveforms.LengthWarning")
 def test_empty_tiny_and_silent_clips_give_finite_scores_or_none(build):
     sounds = [torch.zeros(0), torch.ones(1), torch.randn(300), torch.zeros(4800), sing([60])]
     rows = build().score([Clip(audio, 16000, reference) for audio in sounds for reference in sounds])
@@ -108,7 +108,7 @@ def test_a_clip_that_is_not_finite_is_named():
 
 
 def test_a_misspelt_alignment_is_refused():
-    with pytest.raises(ValueError, match='"dtw" or "none", not None'):
+    with pytest.raises(ValueError, match="'dtw', 'none', not None"):
         MelCepstralDistortion(align=None)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_vocal.audio import Clip
-from lightning_vocal.audio._io import save_audio
+from lightning_vocal.audio.io import save_audio
 from tests.manual import ROOT, snippets
 from tests.metrics.sounds import sing
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_vocal.audio import load_audio
-from lightning_vocal.audio._io import resample
+from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import _dtw
-from lightning_vocal.metrics._dtw import warping_path
-from lightning_vocal.metrics._mcd import mel_cepstra
+from lightning_vocal.metrics.dtw import warping_path
+from lightning_vocal.metrics.mcd import mel_cepstra
 
 
 def exact_cost(x, y):

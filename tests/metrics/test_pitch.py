@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_vocal.audio import Clip, load_audio
-from lightning_vocal.audio._io import resample
+from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import PitchAccuracy
 from tests.metrics.sounds import hertz, sing
 

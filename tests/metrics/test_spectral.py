@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from lightning_vocal.audio import Clip, MelSpec, load_audio
-from lightning_vocal.audio._io import resample
+from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import Duration, MelCepstralDistortion, MelDistance, MultiResolutionSTFT
-from lightning_vocal.metrics._mcd import mel_cepstra
+from lightning_vocal.metrics.mcd import mel_cepstra
 from tests.metrics.sounds import sing
 
 CHANGES = {

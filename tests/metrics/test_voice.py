@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from lightning_vocal.audio import Clip, load_audio
 from lightning_vocal.inference import Embedder, Segmenter
 from lightning_vocal.metrics import SingerSimilarity, VoiceActivity, _voice
-from lightning_vocal.metrics._waveforms import LengthWarning
+from lightning_vocal.metrics.waveforms import LengthWarning
 
 RATE = 16000
 

@@ -7,7 +7,7 @@ from lightning.pytorch import seed_everything
 from torch.distributed.tensor import DTensor
 
 from lightning_vocal import FSDP2Strategy
-from lightning_vocal.gan._checkpoint import generator_state
+from lightning_vocal.checkpoints import generator_state
 from tests.gan.resuming import Counting, SaveEverywhere, Stateful, outcome
 from tests.gan.toys import Loader, Toy, assert_close, batches, fit, make_trainer, plain_loop, weights
 from tests.ranks import run_ranks

@@ -183,14 +183,14 @@ def another_module(strategy):
 
 
 class TwoJudges(Toy):
-    """The generator's turn only consults the second judge, so no backward passes through it there."""
+    """The generator's turn only reads the second sub-discriminator, so no backward passes through it."""
 
     def __init__(self):
         super().__init__(SGD, generator_first=True)
         self.discriminator = torch.nn.ModuleList([self.discriminator, networks()[1]])
 
     def discriminator_loss(self, batch, fake):
-        losses = [discriminator_losses(judge, batch, fake) for judge in self.discriminator]
+        losses = [discriminator_losses(each, batch, fake) for each in self.discriminator]
         return {name: losses[0][name] + losses[1][name] for name in losses[0]}
 
     def generator_loss(self, batch, fake):

@@ -3,8 +3,8 @@
 import torch
 
 from lightning_vocal.audio import MelSpec
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator
-from lightning_vocal.vocoder._synthetic import sing_phrase
 
 GENERATORS = {
     "standard": lambda: NSFHiFiGAN(channels=32),

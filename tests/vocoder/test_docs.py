@@ -1,8 +1,8 @@
 import soundfile
 import torch
 
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.vocoder import export_vocoder, load_vocoder
-from lightning_vocal.vocoder._synthetic import sing_phrase
 from tests.manual import snippets
 from tests.vocoder.networks import GENERATORS
 

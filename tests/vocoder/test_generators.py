@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from lightning_vocal.audio import MelSpec, load_audio, track_pitch
+from lightning_vocal.audio.f0 import fill_unvoiced
+from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, load_vocoder
-from lightning_vocal.vocoder._generator import accumulate_phase, fill_unvoiced
-from lightning_vocal.vocoder._synthetic import sing_phrase
+from lightning_vocal.vocoder.generators.base import accumulate_phase
 from tests.vocoder.networks import GENERATORS, inputs
 
 every_generator = pytest.mark.parametrize("name", GENERATORS)
@@ -61,10 +62,10 @@ def test_context_covers_all_that_a_frame_depends_on(name):
     generator = quiet(GENERATORS[name]())
     reach, hop = generator.context_frames, generator.mel_spec.hop_length
     mel, f0 = inputs(generator, 2 * reach + 3)
-    phases = generator._phases(f0)
+    phases = generator.phases(f0)
     for tensor in (mel, f0, phases):
         tensor[..., [0, -1]] = math.nan
-    audio = generator._render(mel, f0, phases)[0, 0]
+    audio = generator.render(mel, f0, phases)[0, 0]
     assert audio[0].isnan() and audio[(reach + 1) * hop : (reach + 2) * hop].isfinite().all()
 
 
@@ -115,9 +116,9 @@ def test_one_frame_gradients_and_pickling(name):
 def test_autocast_leaves_the_source_in_full_precision(name):
     generator = quiet(GENERATORS[name]())
     mel, f0 = inputs(generator, 100)
-    expected_phases, expected = generator._phases(f0), generator(mel, f0)
+    expected_phases, expected = generator.phases(f0), generator(mel, f0)
     with torch.autocast("cpu", torch.bfloat16):
-        phases, audio = generator._phases(f0), generator(mel, f0)
+        phases, audio = generator.phases(f0), generator(mel, f0)
     assert torch.equal(phases, expected_phases)
     assert audio.dtype == torch.float32
     assert (audio - expected).norm() < 0.05 * expected.norm()

@@ -9,7 +9,7 @@ import torch
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.cli import main
 from lightning_vocal.vocoder import NSFHiFiGAN, SingingVocoder, export_vocoder, load_vocoder
-from lightning_vocal.vocoder._description import ENTRY, describe
+from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
 from tests.vocoder.networks import GENERATORS, inputs, small_discriminator
 
 # What the 2022 release's config has in place of the later `mini_nsf`, `noise_sigma` and `pc_aug`.
@@ -159,7 +159,7 @@ def test_files_that_are_not_vocoders_get_a_message_and_are_never_run(exported):
     torch.save({"generator": Payload()}, "code.ckpt")
     torch.save({"state_dict": {"encoder.weight": torch.ones(1)}}, "other.ckpt")
     torch.save({"generator": exported.state_dict() | {"conv_pre.bias": torch.ones(32) / 0}}, "vocoder/nan.pt")
-    newer = {ENTRY: json.dumps(describe(exported) | {"format_version": 2})}
+    newer = {DESCRIPTION_KEY: json.dumps(describe(exported) | {"format_version": 2})}
     safetensors.torch.save_file(exported.state_dict(), "newer.safetensors", newer)
     for path, message in {
         "missing": "does not exist",

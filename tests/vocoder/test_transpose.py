@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_vocal.audio import MelSpec
-from lightning_vocal.vocoder._transpose import transpose_mel
+from lightning_vocal.vocoder.transpose import transpose_mel
 from tests.vocoder.networks import phrase
 
 

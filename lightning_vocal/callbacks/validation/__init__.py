@@ -1,0 +1,1 @@
+"""`SVSValidation` and its parts. Start at `callback.py`."""

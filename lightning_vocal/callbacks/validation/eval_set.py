@@ -1,0 +1,126 @@
+"""One validation loader during one run: what its batches hold, and which of them to sample."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, batch_number, plan_of
+from lightning_vocal.callbacks.validation.losses import LossTally
+from lightning_vocal.compat import loader_with
+from lightning_vocal.distributed import Ranks, count_items
+
+
+@dataclass(frozen=True)
+class Item:
+    """One clip to make."""
+
+    loader: int
+    position: int  # in the set
+    logged: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of `synthesize`. Nothing in it depends on the rank that runs it."""
+
+    items: list[Item]
+    load: Callable[[], Any]
+    size: int | None  # of the batch, whose first rows are `items`
+    singles: list["Job"] = field(default_factory=list)  # the same items one by one, if they can be had so
+
+
+def spread(count: int, total: int) -> list[int]:
+    """`count` evenly spaced positions out of `total`; all of them for -1."""
+    count = total if count < 0 else min(count, total)
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
+
+
+class EvalSet:
+    """A loader, and what this rank has seen of it."""
+
+    def __init__(self, index: int, loader: Any, max_steps: float, ranks: Ranks) -> None:
+        self.index, self.loader, self.max_steps, self.ranks = index, loader, max_steps, ranks
+        self.plan = plan_of(loader)
+        self.losses = LossTally()
+        self._sizes: dict[int, int | None] = {}  # by batch number
+
+    def count(self, step: int, batch: Any) -> int | None:
+        """Return how many items of `batch` count: 0 for a filler, None if there is no telling."""
+        if self.plan is not None and (self.plan.collated or not self.plan.batch(step)):
+            return len(self.plan.batch(step))
+        size = self._sizes[batch_number(step, self.ranks)] = count_items(batch)
+        return size
+
+    def jobs(self, samples: int, logged: int, batch_size: int | None) -> list[Job]:
+        """This rank's part of an audio pass over the batches that the loop has visited. A collective."""
+        if self.plan is not None and self.plan.collated:
+            return self._jobs_by_item(self.plan, samples, logged, batch_size)
+        return self._jobs_by_batch(samples, logged)
+
+    def _items(self, positions: list[int], logged: int) -> list[Item]:
+        shown = set(spread(logged, len(positions)))
+        return [Item(self.index, position, order in shown) for order, position in enumerate(positions)]
+
+    def _jobs_by_item(self, plan: BatchPlan, samples: int, logged: int, batch_size: int | None) -> list[Job]:
+        visited = plan.batches[: int(self.max_steps) * self.ranks.replicas]
+        indices = [index for batch in visited for index in batch]
+        items = self._items(spread(samples, len(indices)), logged)
+        if size := batch_size or self.loader.batch_size:
+            groups = [items[start : start + size] for start in range(0, len(items), size)]
+        else:  # the user's batch sampler knows which items fit together
+            number = [number for number, batch in enumerate(visited) for _ in batch]
+            groups = [list(group) for _, group in groupby(items, lambda item: number[item.position])]
+
+        def job(group: list[Item]) -> Job:
+            load = partial(_load, self.loader, [indices[item.position] for item in group])
+            return Job(group, load, len(group), [job([item]) for item in group if len(group) > 1])
+
+        return [job(group) for group in groups[self.ranks.replica :: self.ranks.replicas]]
+
+    def _jobs_by_batch(self, samples: int, logged: int) -> list[Job]:
+        """Items cannot be fetched one by one here, so go through the loader again and take whole batches."""
+        sizes = dict(sorted(pair for part in self.ranks.share(self._sizes) for pair in part.items()))
+        batches, total = [], 0
+        for number, size in sizes.items():
+            batches.append((number, range(total, total + (size or 1))))
+            total += size or 1
+        wanted = total if samples < 0 else min(samples, total)
+        rows: list[tuple[int, int]] = []
+        count = wanted * len(batches) // max(total, 1)
+        while len(rows) < wanted:
+            chosen = [batches[index] for index in spread(count, len(batches))]
+            rows = [(number, position) for number, positions in chosen for position in positions][:wanted]
+            count += 1
+
+        number_at = {position: number for number, position in rows}
+        items, reader = self._items(list(number_at), logged), _Reader(self.loader)
+        return [
+            Job(list(group), partial(reader.read, number // self.ranks.replicas), sizes[number])
+            for number, group in groupby(items, lambda item: number_at[item.position])
+            if number in self._sizes
+        ]
+
+
+def _load(loader: DataLoader, indices: list[Any]) -> Any:
+    # Without workers, so that the job's seed also governs the dataset and only one batch is in memory.
+    (batch,) = loader_with(loader, batch_sampler=[indices], num_workers=0, timeout=0, pin_memory=False)
+    return batch
+
+
+class _Reader:
+    """Reads batches at rising steps in one pass over a loader."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._batches: Iterator[tuple[int, Any]] | None = None
+
+    def read(self, step: int) -> Any:
+        self._batches = self._batches or enumerate(self._loader)
+        for reached, batch in self._batches:
+            if reached == step:
+                return batch
+        raise RuntimeError("The loader gave fewer batches when it was read again for the audio.")

@@ -1,0 +1,57 @@
+"""What all ranks' clips add up to: their names, the values to log, and what went wrong."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from lightning_vocal.callbacks.validation.sampling import Result
+from lightning_vocal.means import WeightedMeans
+
+_NAMES_SHOWN = 8
+_CAUSES_SHOWN = 5
+
+
+def in_order(parts: Iterable[list[Result]], several_loaders: bool) -> list[Result]:
+    """All results in the order of the sets, under names that differ even where case does not count."""
+    results = sorted((r for part in parts for r in part), key=lambda r: (r.item.loader, r.item.position))
+    uses: Counter[str] = Counter()
+    for result in results:
+        if several_loaders:
+            result.name = f"dataloader_idx_{result.item.loader}/{result.name}"
+        while uses[key := result.name.casefold()]:
+            uses[key] += 1
+            result.name += f"~{uses[key]}"
+        uses[key] = 1
+    return results
+
+
+def audio_values(results: list[Result]) -> dict[str, float]:
+    """The counts, and each score's mean over the clips that have it, by the key to log them under."""
+    scores = WeightedMeans()
+    for result in results:
+        for name, score in result.scores.items():
+            scores.add(name, score)
+    return scores.means() | {
+        "audio/clips": sum(result.made for result in results),
+        "audio/failed": sum(bool(result.errors) for result in results),
+    }
+
+
+def failure_warnings(results: list[Result], retries: Iterable[list[str]]) -> list[str]:
+    """One message on the clips that failed, or else on the batches that only worked item by item."""
+    names_by_cause = defaultdict(list)
+    for result in results:
+        for error in result.errors:
+            names_by_cause[error].append(result.name)
+    if not names_by_cause:
+        causes = [cause for part in retries for cause in part]
+        return [
+            f"A batch had to be made item by item; lower audio_batch_size. In {cause}" for cause in causes[:1]
+        ]
+    lines = [f"{_first(names, _NAMES_SHOWN, ', ')}: {cause}" for cause, names in names_by_cause.items()]
+    failed = sum(bool(result.errors) for result in results)
+    details = _first(lines, _CAUSES_SHOWN, "\n  ")
+    return [f'{failed} of {len(results)} clips failed (on_error="raise" gives the traceback):\n  {details}']
+
+
+def _first(texts: list[str], count: int, separator: str) -> str:
+    return separator.join(texts[:count] + ([f"and {len(texts) - count} more"] if texts[count:] else []))

@@ -1,0 +1,200 @@
+"""One rank's part of the audio pass: make each batch of clips, score it, write it, and let it go."""
+
+import gc
+import math
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_vocal.audio import Clip
+from lightning_vocal.callbacks.validation.eval_set import Item, Job
+from lightning_vocal.compat import batch_to_device
+from lightning_vocal.distributed import forget_forwards, reseed
+from lightning_vocal.errors import HookError, UsageError
+from lightning_vocal.metrics import ClipMetric
+
+
+@dataclass
+class Result:
+    """All that is kept of a clip."""
+
+    item: Item
+    name: str
+    made: bool = False
+    scores: dict[str, float] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Sampling:
+    """Runs jobs. Nothing here is a collective."""
+
+    trainer: Trainer
+    metrics: Sequence[ClipMetric]
+    build_decoder: Callable[[], Any] | None
+    write: Callable[[Item, Clip], None] | None
+    strict: bool
+    seed: int
+    results: list[Result] = field(default_factory=list)
+    logged: list[tuple[Item, Clip]] = field(default_factory=list)
+    retries: list[str] = field(default_factory=list)  # why a batch was made again, item by item
+    _arguments: dict[str, Any] = field(default_factory=dict)  # the decoder, while it exists
+    _unloaded: dict[int, list[str]] = field(default_factory=dict)  # by a metric's id, why it has no model
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        with self._models() as no_decoder:
+            for job in jobs:
+                if no_decoder:
+                    self.results += [
+                        Result(item, _default_name(item), errors=no_decoder) for item in job.items
+                    ]
+                else:
+                    self._run(job)
+
+    def _run(self, job: Job) -> None:
+        results = [Result(item, _default_name(item)) for item in job.items]
+        errors: list[str] = []
+        clips: Sequence[Clip] = ()
+        with self._attempt("synthesize", errors, results):
+            clips = self._synthesize(job, results)
+        if errors and job.singles:  # one item may be to blame, or the size of the batch
+            self.retries += errors
+            for single in job.singles:
+                self._run(single)
+            return
+        self.results += results
+        for result in results:
+            result.errors += errors
+
+        made = []
+        for result, clip in zip(results, clips, strict=False):
+            result.name = str(clip.name or result.name)
+            with self._attempt("synthesize", result.errors, [result]):
+                made.append((result, _checked(clip, result.name)))
+                result.made = True
+        for metric in self.metrics if made else ():
+            self._score(metric, made)
+        for result, clip in made:
+            if self.write:
+                with self._attempt("writing", result.errors, [result]):
+                    self.write(result.item, clip)
+            if result.item.logged:  # copied, as a view would keep its whole batch and be sent with it
+                self.logged.append((result.item, _map_waveforms(clip, lambda w: w.to("cpu", copy=True))))
+
+    def _synthesize(self, job: Job, results: list[Result]) -> Sequence[Clip]:
+        module, first = self.trainer.lightning_module, job.items[0]
+        reseed(module.device, self.seed, "audio", first.loader, first.position)
+        batch = job.load()
+        if isinstance(batch, Mapping) and isinstance(batch.get("name"), list | tuple):
+            for result, name in zip(results, batch["name"], strict=False):
+                result.name = str(name)
+        batch = batch_to_device(self.trainer, batch, first.loader)
+        modes = {submodule: submodule.training for submodule in module.modules()}
+        try:
+            with self.trainer.precision_plugin.val_step_context():
+                clips = module.synthesize(batch, **self._arguments)  # type: ignore[operator]
+        finally:
+            forget_forwards(module)
+            for submodule, training in modes.items():
+                submodule.training = training
+        if not isinstance(clips, list | tuple) or not all(isinstance(clip, Clip) for clip in clips):
+            raise HookError(f"synthesize must return a list of Clips, not {_describe(clips)}.")
+        if job.size not in (None, len(clips)) or not clips:
+            raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
+        return clips
+
+    def _score(self, metric: ClipMetric, made: list[tuple[Result, Clip]]) -> None:
+        name, results = type(metric).__name__, [result for result, _ in made]
+        errors = list(self._unloaded[id(metric)])
+        if not errors:
+            with self._attempt(name, errors, results):
+                rows = metric.score([clip for _, clip in made])
+                if len(rows) != len(made):
+                    raise HookError(f"{name}.score gave {len(rows)} results for {len(made)} clips.")
+                defined = [{k: float(v) for k, v in row.items() if not math.isnan(v)} for row in rows]
+                for result, row in zip(results, defined, strict=True):
+                    if taken := row.keys() & {"name", "error", *result.scores}:
+                        raise HookError(
+                            f"{name} gives the score {min(taken)!r}, a name that is already taken."
+                        )
+                    result.scores |= row
+        if errors and len(made) > 1:
+            for pair in made:
+                self._score(metric, [pair])
+        else:
+            results[0].errors += errors
+
+    @contextmanager
+    def _models(self) -> Iterator[list[str]]:
+        """Build the decoder and the metrics' models for the block. Yields why there is no decoder, if so."""
+        device = self.trainer.strategy.root_device
+        no_decoder: list[str] = []
+        with ExitStack() as stack:
+            if self.build_decoder or any(type(metric).load is not ClipMetric.load for metric in self.metrics):
+                stack.callback(gc.collect)  # a network with hooks refers to itself
+            if self.build_decoder:
+                stack.callback(self._arguments.clear)
+                with self._attempt("building the decoder", no_decoder):
+                    reseed(device, self.seed, "decoder")
+                    self._arguments["decoder"] = _placed(self.build_decoder(), device)
+            for metric in self.metrics:
+                stack.callback(metric.unload)
+                with self._attempt(
+                    f"{type(metric).__name__}.load", self._unloaded.setdefault(id(metric), [])
+                ):
+                    metric.load(device)
+            yield no_decoder
+
+    @contextmanager
+    def _attempt(self, action: str, errors: list[str], results: Sequence[Result] = ()) -> Iterator[None]:
+        """Add a failure of the block to `errors`, or raise it, as the policy says."""
+        try:
+            yield
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the decoder and the batch
+            if self.strict or isinstance(error, HookError):
+                names = ", ".join(result.name for result in results)
+                error.add_note(f"SVSValidation: in {action}" + (f", on {names}" if names else ""))
+                raise
+            errors.append(
+                f"{action}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            )
+
+
+def _default_name(item: Item) -> str:
+    return f"item_{item.position:05d}"
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"a list of {' and '.join(sorted({type(each).__name__ for each in value}))}"
+    return type(value).__name__
+
+
+def _placed(decoder: Any, device: Any) -> Any:
+    return decoder.to(device).eval() if isinstance(decoder, nn.Module) else decoder
+
+
+def _checked(clip: Clip, name: str) -> Clip:
+    """`clip` as metrics and loggers want it: named, in float32, finite, and with nothing empty."""
+    if not clip.audio.numel():
+        raise UsageError("The audio is empty.")
+    clip = _map_waveforms(replace(clip, name=name), lambda waveform: waveform.detach().float())
+    for role in ("audio", "reference", "prompt"):
+        if (waveform := getattr(clip, role)) is not None and not waveform.isfinite().all():
+            raise UsageError(f"The {role} holds NaN or infinity.")
+    return clip
+
+
+def _map_waveforms(clip: Clip, function: Callable[[Tensor], Tensor]) -> Clip:
+    def optional(waveform: Tensor | None) -> Tensor | None:
+        return function(waveform) if waveform is not None and waveform.numel() else None
+
+    return replace(
+        clip, audio=function(clip.audio), reference=optional(clip.reference), prompt=optional(clip.prompt)
+    )

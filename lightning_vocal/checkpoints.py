@@ -1,0 +1,39 @@
+"""What a GANModule adds to a checkpoint, and reading the generator out of one.
+
+`checkpoint["gan"]` holds `format_version`; `generator_prefix`, the start of the generator's keys in
+`state_dict`; `step`; and `ema`, the generator's averaged parameters by their own names, if there are any.
+Unless only weights were saved, it also holds `progress` (see gan/progress.py) and `ranks`, for each rank its
+`random` generators' and resumable `loaders`' states.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_vocal.errors import require_readable
+
+GAN_KEY = "gan"
+FORMAT_VERSION = 1
+
+
+def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Our entry of a checkpoint; empty if something else wrote the checkpoint."""
+    entry = checkpoint.get(GAN_KEY, {})
+    if entry:
+        require_readable("The checkpoint's GAN state", entry["format_version"], FORMAT_VERSION)
+    return entry
+
+
+def generator_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str, Tensor]:
+    """The generator's own `state_dict` from a checkpoint: with `ema`, its average, if the run kept one."""
+    entry = read_entry(checkpoint)
+    prefix = entry.get("generator_prefix", "generator.")
+    weights = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
+    state = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    return state | entry.get("ema", {}) if ema else state
+
+
+def uncompiled(name: str) -> str:
+    """A parameter's name without the level that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")

@@ -1,0 +1,78 @@
+"""A command's flags, made from its function's signature and docstring, and the checks that commands share."""
+
+from argparse import ArgumentError
+from collections.abc import Callable, Sequence
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+import docstring_parser
+from jsonargparse import ArgumentParser, DefaultHelpFormatter
+
+from lightning_vocal.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def run_command(function: Callable[..., None], argv: Sequence[str]) -> None:
+    """Call `function` with the arguments in `argv`. Its keyword-only parameters are the flags."""
+    doc = docstring_parser.parse(function.__doc__ or "")
+    helps = {each.arg_name: each.description for each in doc.params}
+    parser = ArgumentParser(
+        prog=f"lightning-vocal {function.__name__}", description=doc.description, formatter_class=_PlainHelp
+    )
+    for name, parameter in signature(function).parameters.items():
+        options, required = _spelling(parameter.annotation), parameter.default is Parameter.empty
+        options |= {"help": helps[name]} | ({} if required else {"default": parameter.default})
+        if parameter.kind == Parameter.KEYWORD_ONLY:
+            parser.add_argument(f"--{name.replace('_', '-')}", required=required, **options)
+        else:
+            options.setdefault("nargs", None if required else "?")
+            parser.add_argument(name, metavar=name.upper(), **options)
+    try:
+        function(**parser.parse_args(argv).as_dict())
+    except ArgumentError as error:
+        parser.error(str(error))
+
+
+def _spelling(kind: Any) -> dict[str, Any]:
+    """As other commands spell it, and never as YAML: a bare `--overwrite`, `--metrics a b`, `--out 1e3`."""
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    if kind is bool:
+        return {"action": "store_true"}
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    if (origin := get_origin(kind)) in (Sequence, tuple):
+        return _spelling(get_args(kind)[0]) | {"nargs": len(get_args(kind)) if origin is tuple else "+"}
+    return {} if kind is str else {"type": _path if kind is Path else kind}
+
+
+def _path(text: str | Path) -> Path:
+    return Path(text).expanduser()  # a shell leaves the tilde in --out=~/runs
+
+
+class _PlainHelp(DefaultHelpFormatter):
+    def _get_help_string(self, action: Any) -> str:
+        default = " ".join(map(str, action.default)) if isinstance(action.default, tuple) else action.default
+        return action.help + (f" Default: {default}." if default and action.nargs != 0 else "")
+
+
+def check_flag(holds: bool, message: str) -> None:
+    """Refuse a flag's value as the parser does, with the usage and the exit code 2."""
+    if not holds:
+        raise ArgumentError(None, message)
+
+
+def check_folder(out: Path) -> None:
+    check_flag(out.is_dir() or not out.exists(), f"--out {out} is a file, not a folder.")
+
+
+def choose_device(name: str | None) -> "torch.device":
+    import torch
+
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,99 @@
+"""`fit`, `validate` and `test`: the run's folder is settled here; other options are LightningCLI's."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_vocal.cli.run_folder import saved_configs
+from lightning_vocal.errors import UsageError
+
+_SETTINGS = """\
+settings, each of which overrides those before it:
+  -c, --config FILE      a YAML config; give several to lay one over another
+  --model CLASS          SingingVocoder, or the import path of any LightningModule
+  --data CLASS           SingingData, or the import path of any LightningDataModule
+  --model.NAME VALUE     an argument of the module; likewise --data.NAME and --trainer.NAME
+  --ckpt_path FILE       the checkpoint to load
+  --print_config         print the whole config and stop
+  --model.help CLASS     describe a module's arguments; likewise --data.help
+  --help-all             describe every setting, the Trainer's too
+
+Modules in the working folder can be imported.
+"""
+_RECIPES = Path(__file__).parents[1] / "training" / "recipes"
+_OVERLAYS = {"finetune", "multi_gpu"}  # they change nsf_hifigan, or a config, and are not whole by themselves
+
+
+def run_trainer(command: str, argv: Sequence[str]) -> None:
+    # argparse, as jsonargparse cannot leave the other arguments for LightningCLI, which must import torch.
+    args, settings = _parser(command).parse_known_args(argv)
+    settings = ["--help" if setting == "--help-all" else setting for setting in settings]
+    if str(Path.cwd()) not in sys.path:  # `python -m` puts it there; the console script does not
+        sys.path.insert(0, str(Path.cwd()))
+    is_named = any(
+        setting.split("=")[0].startswith(("-c", "--config")) or setting.split("=")[0] == "--model"
+        for setting in settings
+    )
+    saved = _saved_settings(command, args, is_named or not _OVERLAYS.issuperset(args.recipe))
+    if args.recipe and _OVERLAYS.issuperset(args.recipe) and not (is_named or saved):
+        args.recipe.insert(0, "nsf_hifigan")
+    recipes = [f"--config={_RECIPES / name}.yaml" for name in args.recipe]
+
+    from lightning_vocal.cli.lightning_cli import run
+
+    run(command, saved + recipes + settings, args.folder, resume=args.resume, overwrite=args.overwrite)
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    fitting = command == "fit"
+    options = "[--out DIR [--resume | --overwrite]]" if fitting else "[--run DIR]"
+    parser = argparse.ArgumentParser(
+        prog=f"lightning-vocal {command}",
+        usage=f"%(prog)s {options} [--recipe NAME] [SETTING ...]",
+        description=f"Run Trainer.{command} on the bundled vocoder, or on your own module and data.",
+        epilog=_SETTINGS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(resume=False, overwrite=False)
+    parser.add_argument(
+        "--out" if fitting else "--run",
+        dest="folder",
+        type=lambda text: Path(text).expanduser().resolve(),
+        metavar="DIR",
+        help="the folder for the run's config, checkpoints and logs (default: lightning_logs/version_N)"
+        if fitting
+        else "take the config and the latest checkpoint from this folder, the --out of a fit",
+    )
+    parser.add_argument(
+        "--recipe",
+        action="append",
+        default=[],
+        choices=sorted(path.stem for path in _RECIPES.glob("*.yaml")),
+        help="a bundled config, under all other settings; give several to lay one over another",
+    )
+    if fitting:
+        earlier = parser.add_mutually_exclusive_group()
+        earlier.add_argument(
+            "--resume", action="store_true", help="go on from the latest checkpoint in DIR, if there is one"
+        )
+        earlier.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+    return parser
+
+
+def _saved_settings(command: str, args: argparse.Namespace, is_named: bool) -> list[str]:
+    """The run's own config, where a run is taken up again and no model or config is named."""
+    if args.folder is None:
+        if args.resume:
+            raise UsageError(
+                "--resume needs --out, the run's folder. To name one checkpoint, use --ckpt_path."
+            )
+        return []
+    if args.folder.is_file():
+        raise NotADirectoryError(f"{args.folder} is a file, not a run's folder.")
+    if is_named or (command == "fit" and not args.resume):
+        return []
+    if not (configs := saved_configs(args.folder)):
+        raise FileNotFoundError(f"{args.folder} holds no run's config.yaml. Give --config.")
+    return ["--config", str(configs[-1])]

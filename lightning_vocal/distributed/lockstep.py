@@ -1,0 +1,66 @@
+"""Making all ranks validate together, and end an epoch when the one with the fewest batches does."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_vocal.compat import put_callback_first, set_last_batch, uncount_batch, validating_together
+
+_NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
+
+
+def keep_lockstep(trainer: Trainer) -> None:
+    """Call before training starts; a second call does nothing."""
+    if trainer.world_size > 1:
+        put_callback_first(trainer, _Lockstep())
+
+
+class _Lockstep(Callback):
+    def __init__(self) -> None:
+        self._training = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training.enter_context(validating_together(trainer))
+
+    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
+        self._training.close()
+
+    on_exception = on_train_end  # type: ignore[assignment]
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
+        if supply != _MORE_BATCHES:
+            set_last_batch(trainer)
+        if supply == _NO_BATCH:
+            uncount_batch(trainer)
+            if trainer.fit_loop.batch_idx < 0:
+                raise RuntimeError("The training loader is empty on another rank, so no rank can train.")
+            raise StopIteration  # what Lightning's epoch loop gets from a loader that has run out
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A loader that is empty, or shorter than its length or `limit_train_batches`, has no last batch.
+        if not trainer.is_last_batch and not was_stopped(trainer):
+            _least(trainer, _NO_BATCH)
+
+
+def was_stopped(trainer: Trainer) -> bool:
+    """Whether `max_steps` or `should_stop` is what ended the epoch."""
+    return trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+
+
+def _least(trainer: Trainer, supply: int) -> int:
+    """Cut the epoch's length and its validation interval to the shortest rank's; return the least supply."""
+    loop = trainer.fit_loop
+    mine = [supply, loop.max_batches, trainer.val_check_batch or math.inf]
+    least = torch.tensor(mine, dtype=torch.float64, device=trainer.strategy.root_device)
+    dist.all_reduce(least, dist.ReduceOp.MIN)
+    supply, batches, interval = least.tolist()
+    if math.isfinite(batches):
+        loop.max_batches = int(batches)
+    if math.isfinite(interval):
+        trainer.val_check_batch = int(interval)
+    return int(supply)

@@ -1,0 +1,116 @@
+"""The exponential moving average of the generator, which validation, test and predict use."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_vocal.checkpoints import uncompiled
+from lightning_vocal.compat import lerp_each
+from lightning_vocal.distributed import laid_out_like, local, reshard, whole
+from lightning_vocal.gan.progress import ModuleCallback
+
+
+class MovingAverage(ModuleCallback):
+    """The averages follow their parameters' device and sharding, and are kept in float32 at least."""
+
+    def __init__(self, decay: float | None) -> None:
+        self.decay = decay
+        self._averages: dict[str, Tensor] = {}
+        self._parameters: list[Tensor] = []
+        self._local_averages: list[Tensor] = []
+        self._training_weights: list[Tensor] | None = None  # set while the generator holds the average
+        self._evaluation = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Begin at the generator's weights, or go on from the averages that were loaded."""
+        if self.decay is None:
+            self.load({})  # a loaded average would go stale
+        else:
+            self._parameters, self._local_averages = self._pair_with(pl_module.generator)
+
+    def update(self) -> None:
+        if self.decay is not None:
+            pairs = zip(self._parameters, self._local_averages, strict=True)
+            weights = [local(weight).to(mean.dtype) for weight, mean in pairs]
+            lerp_each(self._local_averages, weights, 1 - self.decay)
+
+    @contextmanager
+    def applied(self, module: Any) -> Iterator[None]:
+        """Inside, the module's generator holds the average, if there is one."""
+        outermost = self._training_weights is None
+        reshard(module)
+        if outermost:
+            self._apply(module.generator)
+        try:
+            yield
+        finally:
+            reshard(module)
+            if outermost:
+                self._restore(module.generator)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._evaluation.enter_context(pl_module.ema_weights())
+
+    def on_validation_end(self, *_: Any) -> None:  # type: ignore[override]
+        self._evaluation.close()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_exception = on_validation_end  # type: ignore[assignment]
+
+    def save(self, trainer: Trainer, generator: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+        """Leave the training weights in `checkpoint` and return the averages. All ranks must call it.
+
+        They are whole tensors on the CPU, under every name of a tied parameter.
+        """
+        if not self._averages:
+            return {}
+        if self._training_weights is not None:
+            self._restore(generator)
+            checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
+            self._apply(generator)
+        averages = {
+            parameter: whole(self._averages[uncompiled(name)]).to("cpu", copy=True)
+            for name, parameter in generator.named_parameters()
+        }
+        named = generator.named_parameters(remove_duplicate=False)
+        return {uncompiled(name): averages[parameter] for name, parameter in named}
+
+    def load(self, averages: dict[str, Tensor]) -> None:
+        self._averages = {name: average.clone() for name, average in averages.items()}
+
+    # Evaluation may run in inference mode. What is made there cannot be used in training afterwards.
+    @torch.inference_mode(False)
+    def _apply(self, network: nn.Module) -> None:
+        if self._averages:
+            parameters, averages = self._pair_with(network)
+            self._training_weights = [local(parameter).clone() for parameter in parameters]
+            for parameter, average in zip(parameters, averages, strict=True):
+                local(parameter).copy_(average)
+
+    @torch.inference_mode(False)
+    def _restore(self, network: nn.Module) -> None:
+        if self._training_weights is not None:
+            for parameter, weight in zip(network.parameters(), self._training_weights, strict=True):
+                local(parameter).copy_(weight)
+            self._training_weights = None
+
+    def _pair_with(self, network: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the parameters and this rank's part of their averages."""
+        parameters: list[Tensor] = []
+        averages = []
+        for name, parameter in network.named_parameters():
+            name, weight = uncompiled(name), parameter.detach()
+            average = self._averages.get(name)
+            if average is None or average.shape != weight.shape:  # new, or a checkpoint was loaded loosely
+                average = weight.clone()
+            elif type(average) is not type(weight) or average.device != weight.device:
+                average = laid_out_like(whole(average), weight)
+            self._averages[name] = average.to(torch.promote_types(weight.dtype, torch.float32))
+            parameters.append(parameter)
+            averages.append(local(self._averages[name]))
+        return parameters, averages

@@ -1,0 +1,316 @@
+"""GANModule: the hooks that a user writes, and the adversarial training step that calls them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from lightning_vocal import compat
+from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, read_entry, uncompiled
+from lightning_vocal.distributed import count_items, reshard
+from lightning_vocal.errors import UsageError
+from lightning_vocal.gan.average import MovingAverage
+from lightning_vocal.gan.buffers import Buffers
+from lightning_vocal.gan.losses import TurnLosses, detach, weigh
+from lightning_vocal.gan.options import NETWORKS, MakeOptimizer, MakeScheduler, Options
+from lightning_vocal.gan.progress import Progress
+from lightning_vocal.gan.resume import ResumeState
+from lightning_vocal.gan.schedules import Schedules
+from lightning_vocal.gan.trainer_setup import refuse_trainer_options
+from lightning_vocal.gan.update import NetworkUpdate, Report, frozen
+
+
+@dataclass
+class _Batch:
+    """A batch of the coming update, its weight, and what its first turn generated, if that was kept."""
+
+    data: Any
+    weight: float
+    fake: Any = None
+
+
+class GANModule(LightningModule):
+    """Trains a generator against a discriminator. Write `generate` and the two loss hooks.
+
+    Args:
+        generator: The network that `generate` runs.
+        discriminator: The network that scores its output; for several, a module that holds them all.
+        generator_optimizer: Builds an optimizer from parameters. By default AdamW, with a learning rate of
+            2e-4 and betas of 0.8 and 0.99.
+        discriminator_optimizer: The same, for the discriminator.
+        generator_scheduler: Builds a learning-rate scheduler from the optimizer.
+        discriminator_scheduler: The same; it starts when the discriminator does.
+        scheduler_interval: Whether schedulers step after each epoch or after each step of their optimizer.
+        scheduler_monitor: The logged key that a ReduceLROnPlateau reads, after each validation.
+        loss_weights: By the name of the loss; the others have weight 1.
+        generator_first: Update the generator before the discriminator.
+        discriminator_start_step: Until this step, `adversarial` is false and only the generator trains.
+        skip_discriminator_prob: The chance that an update leaves the discriminator out.
+        accumulate_batches: How many batches make one update.
+        max_grad_norm: Clips each network's gradient by itself.
+        grad_norm_type: The p of that norm.
+        ema_decay: Keeps a moving average of the generator, which validation, test and predict use.
+        log_timing: Logs the seconds of each turn's forward, backward and step. It waits for the device.
+    """
+
+    generator: nn.Module
+    discriminator: nn.Module
+    turn: str | None  # "generator" or "discriminator" during that network's turn of an update
+
+    def __init__(
+        self,
+        generator: nn.Module,
+        discriminator: nn.Module,
+        *,
+        generator_optimizer: MakeOptimizer | None = None,
+        discriminator_optimizer: MakeOptimizer | None = None,
+        generator_scheduler: MakeScheduler | None = None,
+        discriminator_scheduler: MakeScheduler | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        scheduler_monitor: str | None = None,
+        loss_weights: dict[str, float] | None = None,
+        generator_first: bool = False,
+        discriminator_start_step: int = 0,
+        skip_discriminator_prob: float = 0.0,
+        accumulate_batches: int = 1,
+        max_grad_norm: float | None = None,
+        grad_norm_type: float = 2.0,
+        ema_decay: float | None = None,
+        log_timing: bool = False,
+    ) -> None:
+        super().__init__()
+        if set(generator.parameters()) & set(discriminator.parameters()):
+            raise UsageError("The generator and the discriminator must not share parameters.")
+        self.automatic_optimization = False
+        self.generator, self.discriminator, self.turn = generator, discriminator, None
+        self._gan_options = Options(
+            optimizers={"generator": generator_optimizer, "discriminator": discriminator_optimizer},
+            schedulers={"generator": generator_scheduler, "discriminator": discriminator_scheduler},
+            scheduler_interval=scheduler_interval,
+            scheduler_monitor=scheduler_monitor,
+            loss_weights=dict(loss_weights or {}),
+            generator_first=generator_first,
+            discriminator_start_step=discriminator_start_step,
+            skip_discriminator_prob=skip_discriminator_prob,
+            accumulate_batches=accumulate_batches,
+            max_grad_norm=max_grad_norm,
+            grad_norm_type=grad_norm_type,
+            ema_decay=ema_decay,
+            log_timing=log_timing,
+        )
+        # The prefix keeps these apart from a subclass's own attributes.
+        self._gan_group: list[_Batch] = []
+        self._gan_updates: dict[str, NetworkUpdate] = {}
+        self._gan_progress = Progress()
+        self._gan_average = MovingAverage(ema_decay)
+        self._gan_schedules = Schedules(self._gan_updates, self._gan_progress, scheduler_monitor)
+        self._gan_resume = ResumeState(self._gan_progress, accumulates=accumulate_batches > 1)
+        self._unmatched_weights = set(self._gan_options.loss_weights)
+
+    def generate(self, batch: Any) -> Any:
+        """Run the generator. Return a tensor or any nest of tensors: the loss hooks get it as `fake`."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate(batch).")
+
+    def discriminator_loss(self, batch: Any, fake: Any) -> Mapping[str, Tensor]:
+        """Return scalar losses by name, each a mean over the batch. `fake` is detached."""
+        raise NotImplementedError(f"{type(self).__name__} must define discriminator_loss(batch, fake).")
+
+    def generator_loss(self, batch: Any, fake: Any) -> Mapping[str, Tensor]:
+        """Return scalar losses by name; see `adversarial`. The discriminator is frozen."""
+        raise NotImplementedError(f"{type(self).__name__} must define generator_loss(batch, fake).")
+
+    def batch_weight(self, batch: Any) -> float | Tensor:
+        """What the batch's losses are means over; by default, the length of its first tensor or names."""
+        if (size := count_items(batch)) is None:
+            raise UsageError(
+                f"{type(self).__name__} must define batch_weight(batch): there is no telling the size of "
+                f"this {type(batch).__name__}."
+            )
+        return size
+
+    def turn_losses(self, turn: str, batch: Any, fake: Any, needs_graph: bool) -> TurnLosses:
+        """Call the three hooks above. Override this instead of them for a model that sums its own losses.
+
+        Args:
+            turn: "generator" or "discriminator".
+            batch: One batch of the loader.
+            fake: The `fake` that this batch's earlier turn returned, or None if it must be generated.
+            needs_graph: Whether a generator's loss will be computed from what is generated now.
+        """
+        if fake is None:
+            with nullcontext() if needs_graph else torch.no_grad():
+                fake = self.generate(batch)
+            if fake is None:
+                raise UsageError("generate must return what the generator made, not None.")
+        if turn == "generator":
+            named = self.generator_loss(batch, fake)
+        else:
+            named = self.discriminator_loss(batch, detach(fake))
+        return TurnLosses(*weigh(named, self._gan_options.loss_weights, f"{turn}_loss"), fake)
+
+    def clipped_parameters(self, network: str) -> Iterable[nn.Parameter]:
+        """The parameters whose gradients make up the norm in a network's turn; by default, its own."""
+        return getattr(self, network).parameters()
+
+    @property
+    def adversarial(self) -> bool:
+        """False until `discriminator_start_step`."""
+        return self._gan_resume.step >= self._gan_options.discriminator_start_step
+
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """A context in which the generator holds its moving average, if there is one."""
+        return self._gan_average.applied(self)
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        # Batches wait until their group is whole. So the second turn meets the first network already
+        # updated, as it would on one large batch, and no gradient has to outlive a training_step.
+        trainer, options, group = self.trainer, self._gan_options, self._gan_group
+        group.append(self._weighted(batch))
+        if len(group) == options.accumulate_batches or trainer.is_last_batch:
+            turns = options.turns(self.adversarial and not options.skips_discriminator(self.global_step))
+            weight = self._group_weight()
+            self._gan_buffers.save()
+            stepped = []
+            for self.turn in turns:
+                report = self._train_turn(self.turn, weight, last_turn=self.turn == turns[-1])
+                self._record_turn(self.turn, report)
+                stepped.append(report.stepped)
+                group.reverse()  # the batch whose graph was kept goes first, and frees it
+            self.turn = None
+            if not all(stepped):
+                self._gan_buffers.repair()
+            self._gan_buffers.synchronize(trainer)
+            self._record_update(both_turns=len(turns) == 2)
+        compat.set_logger_step(trainer, max(self.global_step - 1, 0))
+
+    def _train_turn(self, turn: str, group_weight: float, last_turn: bool) -> Report:
+        update, group = self._gan_updates[turn], self._gan_group
+        # Only the discriminator is ever frozen: the generator's graph is made in one turn for the next.
+        with frozen(self._gan_frozen if turn == "generator" else ()):
+            for batch in group:
+                last = batch is group[-1]
+                with update.timed("forward"):
+                    losses, weight = self._run_turn(turn, batch, keep_graph=last and not last_turn)
+                update.backward(losses, weight, group_weight, sync=last)
+        if turn == "generator" and self._gan_sharded:
+            reshard(self)  # a network that no backward reached is still gathered, and frozen
+        report = update.step(group_weight)
+        for each in self._gan_updates.values():
+            each.zero_grad()
+        return report
+
+    def _run_turn(self, turn: str, batch: _Batch, keep_graph: bool) -> tuple[TurnLosses, float]:
+        """Compute a turn's losses and their weight, and leave in `batch.fake` what the other turn can use."""
+        losses = self.turn_losses(turn, batch.data, batch.fake, turn == "generator" or keep_graph)
+        batch.fake = detach(losses.fake) if turn == "generator" else losses.fake if keep_graph else None
+        return losses, batch.weight if losses.weight is None else losses.weight
+
+    def _record_turn(self, turn: str, report: Report) -> None:
+        progress = self._gan_progress
+        progress.skipped_steps[turn] = skipped = progress.skipped_steps.get(turn, 0) + (not report.stepped)
+        if report.healthy:
+            progress.finite_at[turn] = self.current_epoch
+        if report.stepped and turn == "generator":
+            self._gan_average.update()
+        self._unmatched_weights -= report.values.keys()
+        for name, value in (report.values | {"skipped_steps": skipped}).items():
+            self.log(f"train/{turn}/{name}", float(value), prog_bar=name == "total", batch_size=1)
+
+    def _record_update(self, both_turns: bool) -> None:
+        if self._unmatched_weights and both_turns:
+            rank_zero_warn(
+                f"loss_weights has {sorted(self._unmatched_weights)}, but no loss has such a name."
+            )
+            self._unmatched_weights.clear()
+        self._gan_group.clear()
+        self._gan_progress.record_update(self.trainer)
+        compat.count_update(self.trainer)
+        self._gan_resume.record_update(self.trainer)
+        if self.trainer.is_last_batch:
+            self._gan_schedules.end_epoch(self.current_epoch)
+
+    def _weighted(self, batch: Any) -> _Batch:
+        weight = float(self.batch_weight(batch))
+        if not 0 <= weight < math.inf:
+            raise UsageError(f"batch_weight must return a finite number, 0 or more, not {weight}.")
+        return _Batch(batch, weight)
+
+    def _group_weight(self) -> float:
+        weight = sum(batch.weight for batch in self._gan_group)
+        if self.trainer.world_size == 1:
+            return weight
+        total = torch.tensor(weight, dtype=torch.float64, device=self.device)
+        torch.distributed.all_reduce(total)
+        return total.item()
+
+    @torch.no_grad()
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, for SVSValidation."""
+        weighted, outputs = self._weighted(batch), dict[str, Any]()
+        for turn in self._gan_options.turns(self.adversarial):
+            losses, weight = self._run_turn(turn, weighted, keep_graph=True)
+            for name, loss in losses.named.items():
+                outputs |= {f"loss/{turn}/{name}": loss, f"weight/{turn}/{name}": weight}
+        return outputs
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return GANModule.validation_step(self, batch, batch_idx)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """An override must return these too."""
+        refuse_trainer_options(self.trainer)
+        ours: list[Callback] = [self._gan_average, self._gan_schedules, self._gan_resume]
+        return [callback for callback in ours if callback not in compat.callbacks_of(self.trainer)]
+
+    def configure_optimizers(self) -> Any:
+        if self._gan_resume not in compat.callbacks_of(self.trainer):
+            raise UsageError("configure_callbacks must also return what super().configure_callbacks() does.")
+        for name in NETWORKS:
+            self._gan_updates[name] = NetworkUpdate(
+                name, getattr(self, name), self.clipped_parameters(name), self.trainer, self._gan_options
+            )
+        updates = self._gan_updates.values()
+        self._gan_group.clear()
+        self._gan_buffers = Buffers(self)
+        self._gan_sharded = any(isinstance(module, FSDPModule) for module in self.modules())
+        self._gan_frozen = set(self.discriminator.parameters()) - set(self._gan_updates["generator"].clipped)
+        trained = {parameter for update in updates for parameter in update.parameters}
+        if stray := [name for name, p in self.named_parameters() if p.requires_grad and p not in trained]:
+            rank_zero_warn(
+                f"{stray[0]} will not be trained, as it is in neither the generator nor the discriminator. "
+                "Move its module into one of them, or freeze it with requires_grad_(False)."
+            )
+        return [each.optimizer for each in updates], [each.scheduler for each in updates if each.scheduler]
+
+    def on_validation_model_zero_grad(self) -> None:
+        # The only hook before the validation loader draws its seed.
+        self._gan_resume.hold_random_state(self.device)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """An override must call this."""
+        path = next(name for name, module in self.named_modules() if module is self.generator)
+        checkpoint[GAN_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "generator_prefix": uncompiled(f"{path}."),
+            "step": self._gan_resume.step,
+            "ema": self._gan_average.save(self.trainer, self.generator, checkpoint),
+        }
+        if checkpoint.get("optimizer_states"):
+            checkpoint[GAN_KEY] |= self._gan_resume.save(self.trainer, inside_group=bool(self._gan_group))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """An override must call this."""
+        entry = read_entry(checkpoint)
+        self._gan_average.load(entry.get("ema", {}))
+        self._gan_resume.load(checkpoint, entry)
+
+    def reset_ema(self) -> None:
+        """Forget the moving average, after loading other weights. Training starts a new one from them."""
+        self._gan_average.load({})

@@ -1,0 +1,183 @@
+"""WeSpeaker's ResNet34: a speaker embedding for each of a window's masks."""
+
+import os
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_vocal.errors import UsageError
+from lightning_vocal.inference.embedder_weights import BLOCKS, SIZE, load_embedder
+from lightning_vocal.inference.fbank import BINS, FRAME_SIZE, FRAME_STEP, log_mel, mel_filters
+from lightning_vocal.inference.model import Model
+from lightning_vocal.inference.precision import float32_precision
+from lightning_vocal.inference.runner import plan
+from lightning_vocal.inference.threads import spread
+from lightning_vocal.inference.windows import (
+    MAX_SAMPLES,
+    WINDOW_SAMPLES,
+    check_float,
+    check_length,
+    count_windows,
+    step_samples,
+    stretch,
+)
+from lightning_vocal.kernels import AVX512, conv2d, stats_pool, transform_weight, winograd
+
+EMBEDDER_SOURCE = "pyannote/wespeaker-voxceleb-resnet34-LM"
+
+_WINDOW_FRAMES = (WINDOW_SAMPLES - FRAME_SIZE) // FRAME_STEP + 1
+_SHARING_WINDOWS = 256  # how many windows of a recording take their frames from one filter bank
+
+
+class Embedder(Model):
+    """Embeddings of 256 numbers, whose cosine says how alike two voices are.
+
+    Make one with `from_pretrained`. Inputs are at 16 kHz, on any device; results are float32 tensors on
+    the model's device, and the caller's to keep.
+    """
+
+    _MATHS = ("fp32", "tf32", "fp16", "bf16")
+    _CLASSES = (1, 2, 4, 8, 16, 32)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str] = EMBEDDER_SOURCE,
+        *,
+        device: torch.device | str = "cpu",
+        math: str = "fp32",
+        backend: str = "auto",
+        cuda_graph: bool = True,
+    ) -> Self:
+        """Load the weights, downloading them if `source` names a model on the Hugging Face hub.
+
+        Args:
+            source: A hub name, a folder, or an ONNX, safetensors, pyannote or WeSpeaker checkpoint file.
+            math: "fp32", "tf32", "fp16" or "bf16". The filter bank, the pooling and all sums stay in fp32.
+                Under "bf16", the first stage is in fp16 on CUDA and in fp32 on the CPU.
+            backend: "triton", "torch", or "auto": Triton on CUDA, once it has agreed with PyTorch there.
+            cuda_graph: Whether to capture each batch class once and replay it.
+        """
+        return cls(load_embedder(source), device=device, math=math, backend=backend, cuda_graph=cuda_graph)
+
+    def fbank(self, windows: Tensor) -> Tensor:
+        """`(batch, samples)` to `(batch, frames, 80)`: Kaldi's filter bank, less its mean over time."""
+        check_float("windows", windows, "batch", "samples")
+        check_length(windows.shape[1], FRAME_SIZE, MAX_SAMPLES, "samples")
+        frames = (windows.shape[1] - FRAME_SIZE) // FRAME_STEP + 1
+        with self._running():
+            out = torch.empty(len(windows), frames, BINS, dtype=torch.float32, device=self.device)
+            for rows, _ in plan(len(windows), self._CLASSES):
+                out[rows] = _centre(self._log_mel(windows[rows]))
+            return out
+
+    def __call__(self, fbank: Tensor, masks: Tensor | None = None) -> Tensor:
+        """`(batch, frames, 80)` to `(batch, speakers, 256)`, or to `(batch, 256)` without masks.
+
+        `masks`, `(batch, speakers, any length)`, weigh the frames from 0 to 1 and are resized by nearest
+        neighbour. An empty mask gives a finite embedding that says nothing about a voice.
+        """
+        check_float("fbank", fbank, "batch", "frames", "80")
+        check_length(fbank.shape[1], 1, MAX_SAMPLES // FRAME_STEP, "frames")
+        if fbank.shape[2] != BINS:
+            raise UsageError(f"fbank must have {BINS} bins, not {fbank.shape[2]}.")
+        _check_masks(masks, len(fbank))
+        with self._running():
+            weights = torch.ones(len(fbank), 1, 1, device=self.device) if masks is None else masks
+            if not weights.numel():
+                out = torch.empty(*weights.shape[:2], SIZE, device=self.device)
+            else:
+                weights = F.interpolate(weights.to(self.device, torch.float32), (fbank.shape[1] + 7) // 8)
+                out = self._run(fbank, weights)
+            return out[:, 0] if masks is None else out
+
+    def slide(self, audio: Tensor, masks: Tensor | None = None, step_seconds: float = 1.0) -> Tensor:
+        """Embed the windows of `Segmenter.slide`, computing the frames that they share only once.
+
+        `(samples,)` and `(windows, speakers, any length)` to `(windows, speakers, 256)`.
+        """
+        check_float("audio", audio, "samples")
+        step = step_samples(step_seconds)
+        count = count_windows(len(audio), step)
+        _check_masks(masks, count)
+        results = []
+        with self._running():
+            for rows, _ in plan(count, [_SHARING_WINDOWS]):
+                frames = self._log_mel(stretch(audio, rows, step, self.device))
+                fbank = _centre(frames.unfold(0, _WINDOW_FRAMES, step // FRAME_STEP).mT)
+                results.append(self(fbank, None if masks is None else masks[rows]))
+            return torch.cat(results)
+
+    def _log_mel(self, audio: Tensor) -> Tensor:
+        with float32_precision(self.device, tf32=False):
+            return log_mel(audio.to(self.device, torch.float32), self._layers["mel"])
+
+    def _run(self, fbank: Tensor, masks: Tensor) -> Tensor:
+        if not self._on_threads:
+            return self._runner.run(self._forward, fbank, masks)
+        # A window at a time stays in the cache, and gives the same bits wherever it is in the batch.
+        windows = list(zip(fbank.cpu().split(1), masks.split(1), strict=True))
+        return torch.cat(spread(lambda window: self._forward(*window), windows))
+
+    def _forward(self, fbank: Tensor, masks: Tensor) -> Tensor:
+        """Feature maps are `(batch, time, frequency, channels)`. A block's result replaces its shortcut."""
+        slot, spare = "even", "odd"
+        x = self._conv("conv1", slot, fbank.to(self._dtype_of("conv1"))[..., None].contiguous())
+        for name, _, _, stride in BLOCKS:
+            inner = self._conv(f"{name}.conv1", "inner", x, stride=stride)
+            if stride > 1:
+                slot, spare = spare, slot
+                x = self._conv(f"{name}.shortcut", slot, x, stride=stride, slope=1.0)
+            x = self._conv(f"{name}.conv2", slot, inner, x, dtype=self._dtype if name == "layer1.2" else None)
+        statistics = self._op(stats_pool, "inner", x.flatten(2), masks)
+        weight, bias = self._layers["linear"]
+        return self._op(conv2d, spare, statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]
+
+    def _conv(
+        self, name: str, slot: str, x: Tensor, residual: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        weight, bias = self._layers[name]
+        if weight.ndim == 3:
+            return winograd(x, weight, bias, residual)
+        return self._op(conv2d, slot, x, weight, bias, residual, **options)
+
+    def _dtype_of(self, layer: str) -> torch.dtype:
+        """The first stage in bf16 would take the cosine with fp32 below 0.999, so it gets more digits."""
+        if self.math == "bf16" and layer.startswith(("conv1", "layer1")):
+            return torch.float32 if self.device.type == "cpu" else torch.float16
+        return self._dtype
+
+    def _prepare(self) -> dict[str, Any]:
+        w = self._weights.tensors
+        # The published layout has frequency before time, and pools channels before frequency.
+        linear = w["linear.weight"].view(SIZE, 2, -1, BINS // 8).mT.reshape(SIZE, 1, 1, -1)
+        layers: dict[str, Any] = {
+            "mel": mel_filters().to(self.device),
+            "linear": self._layer(linear, w["linear.bias"], torch.float32),
+        }
+        # With AVX-512, or with fewer than 64 channels, Winograd's transforms cost more than they save.
+        use_winograd = self._on_threads and self._dtype == torch.float32 and not AVX512
+        for name in [key.removesuffix(".weight") for key, tensor in w.items() if tensor.ndim == 4]:
+            weight = w[f"{name}.weight"].permute(0, 3, 2, 1)
+            weight, bias = self._layer(weight, w[f"{name}.bias"], self._dtype_of(name))
+            if use_winograd and len(weight) == weight.shape[3] >= 64:
+                weight = transform_weight(weight)
+            layers[name] = weight, bias
+        return layers
+
+    def _probe(self) -> Tensor:
+        fbank = torch.randn(1, 100, BINS, generator=torch.Generator().manual_seed(0), device="cpu")
+        return self(fbank, torch.linspace(0, 1, 26, device="cpu").view(1, 2, 13))
+
+
+def _centre(fbank: Tensor) -> Tensor:
+    return fbank - fbank.mean(1, keepdim=True)
+
+
+def _check_masks(masks: Tensor | None, windows: int) -> None:
+    if masks is not None and (masks.ndim != 3 or len(masks) != windows or not masks.shape[2]):
+        raise UsageError(
+            f"masks must have the shape ({windows}, speakers, length), not {tuple(masks.shape)}."
+        )

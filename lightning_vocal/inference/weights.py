@@ -1,0 +1,148 @@
+"""Finding, reading, checking and saving weights, without running any code that a file holds."""
+
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lightning_vocal.errors import UsageError, import_extra
+from lightning_vocal.files import atomic_path
+from lightning_vocal.inference.onnx import Layer, read_layers
+
+FORMAT_VERSION = 1
+
+_SUFFIXES = (".safetensors", ".onnx", ".bin", ".ckpt", ".pt", ".pth")
+_USUAL_NAMES = ("onnx/model.onnx", "pytorch_model.bin", "model.safetensors", "model.onnx")
+
+Tensors = dict[str, Tensor]
+
+
+class Weights(NamedTuple):
+    """A model's float32 tensors on the CPU, under the names that we save them by."""
+
+    model: str
+    tensors: Tensors
+
+
+class Architecture(NamedTuple):
+    """What a model's weights are, and how to get them from each publisher's layout."""
+
+    name: str
+    shapes: Mapping[str, Sequence[int]]
+    from_state_dict: Callable[[Tensors], Tensors]
+    from_onnx: Callable[[list[Layer]], Tensors]
+
+
+def load_weights(source: str | os.PathLike[str], architecture: Architecture) -> Weights:
+    path = locate(source)
+    try:
+        with torch.inference_mode(False):
+            tensors = _read(path, architecture)
+            for name, shape in architecture.shapes.items():
+                if tuple(tensors[name].shape) != tuple(shape):
+                    raise UsageError(f"{name} has the shape {tuple(tensors[name].shape)}, not {tuple(shape)}")
+                if not tensors[name].isfinite().all():
+                    raise UsageError(f"{name} is not finite")
+            tensors = {name: tensors[name].float().contiguous() for name in architecture.shapes}
+    except (
+        KeyError,
+        ValueError,
+        RuntimeError,
+        EOFError,
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+    ) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"Cannot read {architecture.name} weights from {path}: {reason}") from error
+    return Weights(architecture.name, tensors)
+
+
+def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() != ".safetensors":
+        raise UsageError(f"Weights are saved as safetensors, so the name must end in .safetensors: {path}")
+    metadata = {"lightning_vocal.model": weights.model, "format_version": str(FORMAT_VERSION)}
+    with atomic_path(path) as temporary:
+        safetensors.torch.save_file(weights.tensors, temporary, metadata)
+
+
+def _read(path: Path, architecture: Architecture) -> Tensors:
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return architecture.from_onnx(read_layers(path))
+    if suffix != ".safetensors":
+        return architecture.from_state_dict(_read_checkpoint(path))
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    tensors = safetensors.torch.load(path.read_bytes())  # not mapped: the file may be saved over
+    if (model := metadata.get("lightning_vocal.model")) is None:
+        return architecture.from_state_dict(tensors)
+    if model != architecture.name:
+        raise UsageError(f"it holds {model} weights")
+    if int(metadata["format_version"]) > FORMAT_VERSION:
+        raise UsageError(f"its format, version {metadata['format_version']}, needs a newer lightning_vocal")
+    return tensors
+
+
+class _Ignored:
+    """Stands in for every class and function that a checkpoint names, so that none is imported or called."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _read_checkpoint(path: Path) -> Tensors:
+    """pyannote stores objects that describe the task beside its tensors; only the tensors are built."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
+        checkpoint: Any = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(checkpoint, dict):
+        raise UsageError("it is not a state dict")
+    return checkpoint.get("state_dict", checkpoint)
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        found = [path / name for name in _USUAL_NAMES if (path / name).is_file()][:1]
+        found = found or sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
+        if len(found) != 1:
+            names = ", ".join(file.name for file in found) or "none"
+            raise UsageError(f"Expected one weights file in {path}, and found {names}. Name the file itself.")
+        return found[0]
+    if (
+        isinstance(source, str)
+        and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+        and path.suffix.lower() not in _SUFFIXES
+    ):
+        return _download(source)
+    raise FileNotFoundError(f"No such weights file or folder: {source}")
+
+
+def _download(repository: str) -> Path:
+    hub = import_extra("huggingface_hub", "pretrained")
+    # A copy in the cache is used without asking the hub, so that a score's model never changes under a run.
+    for name in _USUAL_NAMES:
+        if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
+            return Path(cached)
+    for name in _USUAL_NAMES:
+        try:
+            return Path(hub.hf_hub_download(repository, name))
+        except (hub.errors.EntryNotFoundError, OSError) as error:
+            failure = error
+    raise OSError(
+        f"{repository} is not a local folder, and none of {', '.join(_USUAL_NAMES)} could be "
+        f"downloaded from the Hugging Face hub under that name: {failure}"
+    ) from failure

@@ -1,0 +1,47 @@
+"""Sliding 10-second windows over a recording."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_vocal.errors import UsageError
+
+SAMPLE_RATE = 16_000
+WINDOW_SAMPLES = 160_000
+MAX_SAMPLES = 60 * SAMPLE_RATE  # of a window given directly; it keeps every offset in a kernel within 32 bits
+_GRID = 160  # both models' first stages advance by divisors of it, so windows on it can share them
+
+
+def step_samples(step_seconds: float) -> int:
+    steps = step_seconds * SAMPLE_RATE / _GRID
+    if not (0 < step_seconds <= 10 and math.isclose(steps, round(steps))):
+        raise UsageError(f"The step must be a multiple of 0.01 s, from 0.01 to 10, not {step_seconds}.")
+    return round(steps) * _GRID
+
+
+def count_windows(samples: int, step: int) -> int:
+    """The fewest that cover every sample, and at least one."""
+    return 1 + max(0, math.ceil((samples - WINDOW_SAMPLES) / step))
+
+
+def stretch(audio: Tensor, windows: slice, step: int, device: torch.device) -> Tensor:
+    """The samples under consecutive `windows`, in float32 on `device`, with zeros past the end."""
+    start, stop = windows.start * step, (windows.stop - 1) * step + WINDOW_SAMPLES
+    part = audio[start:stop].to(device, torch.float32)
+    return F.pad(part, (0, stop - start - len(part)))
+
+
+def check_float(name: str, x: Tensor, *axes: str) -> None:
+    if not isinstance(x, Tensor) or x.ndim != len(axes) or not x.is_floating_point():
+        found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise UsageError(f"{name} must be a float tensor of shape ({', '.join(axes)}), not {found}.")
+
+
+def check_length(length: int, least: int, most: int, unit: str) -> None:
+    if not least <= length <= most:
+        raise UsageError(
+            f"A window must have from {least:,} to {most:,} {unit}, not {length:,}. "
+            "`slide` takes a recording of any length."
+        )

@@ -1,0 +1,1 @@
+"""One operation a file: a Triton kernel beside its plain PyTorch reference."""

@@ -1,0 +1,1 @@
+"""A generator on disk: in our checkpoints and exports, and in openvpi's."""
