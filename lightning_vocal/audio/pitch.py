@@ -12,6 +12,9 @@ from torch import Tensor
 
 from lightning_vocal.errors import UsageError
 
+F0_RANGE = (50.0, 2200.0)
+TRACKER_VERSION = 1  # raise it when results change, so that cached pitch is tracked again
+
 _PERIODS_PER_WINDOW = 3  # of f_min
 _CANDIDATES = 7  # voiced ones a frame
 _VOICING_THRESHOLD = 0.6  # the normalized autocorrelation at which a frame is as likely voiced as not
@@ -24,7 +27,12 @@ _BLOCK_FRAMES = 256  # analysed at once on the CPU, where they should stay in it
 
 @torch.no_grad()
 def track_pitch(
-    audio: Tensor, sample_rate: int, hop_seconds: float = 0.01, *, f_min: float = 65.0, f_max: float = 1400.0
+    audio: Tensor,
+    sample_rate: int,
+    hop_seconds: float = 0.01,
+    *,
+    f_min: float = F0_RANGE[0],
+    f_max: float = F0_RANGE[1],
 ) -> Tensor:
     """Follow the fundamental frequency of one voice.
 
@@ -42,14 +50,8 @@ def track_pitch(
         raise UsageError(
             f"track_pitch needs 0 < f_min < f_max <= sample_rate / 2, not {f_min}, {f_max} and {sample_rate}."
         )
-    hop = hop_seconds * sample_rate
-    if not hop >= 1:
-        raise UsageError(f"hop_seconds must be at least one sample, not {hop_seconds}.")
-    if not audio.isfinite().all():
-        raise UsageError("Cannot track the pitch of audio that holds NaN or infinity.")
-
+    hop, frames = hop_seconds * sample_rate, count_frames(audio, sample_rate, hop_seconds)
     rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
-    frames = 1 + int(audio.shape[-1] / hop + 1e-6)
     centres = (torch.arange(frames, dtype=torch.float64) * hop).round().long().to(audio.device)
     half = round(_PERIODS_PER_WINDOW / 2 * sample_rate / f_min)
     windows = F.pad(rows.float(), (half, half + 1)).unfold(-1, 2 * half + 1, 1)
@@ -58,6 +60,16 @@ def track_pitch(
         found = [_candidates(windows[:, part], sample_rate, f_min, f_max) for part in centres.split(block)]
         f0, strength, power = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
         return _choose(f0, strength, power, hop_seconds).reshape(*audio.shape[:-1], frames)
+
+
+def count_frames(audio: Tensor, sample_rate: int, hop_seconds: float) -> int:
+    """The number of frames in `(..., samples)`. Refuses what no tracker can follow."""
+    hop = hop_seconds * sample_rate
+    if not hop >= 1:
+        raise UsageError(f"hop_seconds must be at least one sample, not {hop_seconds}.")
+    if not audio.isfinite().all():
+        raise UsageError("Cannot track the pitch of audio that holds NaN or infinity.")
+    return 1 + int(audio.shape[-1] / hop + 1e-6)
 
 
 def _candidates(
