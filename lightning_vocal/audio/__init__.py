@@ -1,7 +1,17 @@
 """Recordings, mel spectrograms and pitch."""
 
 from lightning_vocal.audio.clip import Clip
-from lightning_vocal.audio.f0 import F0_RANGE, fill_unvoiced, frame_pitch
+from lightning_vocal.audio.f0 import (
+    F0_RANGE,
+    Tracker,
+    TrackerName,
+    check_tracker,
+    estimate_pitch,
+    fill_unvoiced,
+    frame_pitch,
+    tracker_id,
+    warn_at_range_edge,
+)
 from lightning_vocal.audio.figure import draw, to_pixels
 from lightning_vocal.audio.io import (
     load_audio,
@@ -18,4 +28,13 @@ from lightning_vocal.audio.prompts import WithPrompts
 from lightning_vocal.audio.sources import AUDIO_SUFFIXES, Recording, find_recordings
 from lightning_vocal.audio.synthetic import sing_phrase
 
-__all__ = ["Clip", "MelSpec", "WithPrompts", "fill_unvoiced", "load_audio", "save_audio", "track_pitch"]
+__all__ = [
+    "Clip",
+    "MelSpec",
+    "WithPrompts",
+    "estimate_pitch",
+    "fill_unvoiced",
+    "load_audio",
+    "save_audio",
+    "track_pitch",
+]
