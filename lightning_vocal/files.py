@@ -1,24 +1,37 @@
-"""Writing files: whole or not at all, and under names that every file system takes."""
+"""Writing files: whole or not at all, and under names that the file system takes."""
 
+import errno
 import hashlib
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
+from urllib.parse import unquote
 
-_UNSAFE = re.compile(
-    r"""
-      [\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]                # refused by some file system
+_UNSAFE = r"""
+      [\x00-\x1f\x7f\\\ud800-\udfff]                       # not printable, or a separator on Windows
     | %(?=[0-9A-Fa-f]{2}|~)                                # would read as one of our escapes
     | ^/ | /$ | /(?=/)                                     # would leave an empty part
     | (?<![^/])\. | [.\ ](?=/)                             # "..", hidden, or trimmed by Windows
     | (?<![^/])(?=(?i:con|prn|aux|nul|com\d|lpt\d)([./]|$)).  # a device on Windows
-    """,
-    re.VERBOSE,
-)
-_MAX_PART_BYTES = 240  # file systems allow 255, with the suffix
+"""
+_PUNCTUATION = '<>:"|?*'  # refused by Windows, FAT and some network shares
+_MAX_PART_BYTES = 250  # file systems allow 255, with the suffix
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Make the system's errors name `path`: a full disk names no file, and others a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or not (error.filename is None or str(error.filename).endswith(".part")):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 @contextmanager
@@ -31,23 +44,61 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.part")
+    with naming(path):
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def require_writable(folder: str | os.PathLike[str]) -> None:
+    """Raise an `OSError` that names `folder` unless it can be made and written to. Nothing is left behind."""
+    existing = _nearest_existing(folder)
+    if not existing.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder", str(existing))
     try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        with tempfile.TemporaryFile(dir=existing, prefix=".", buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as error:
+        raise OSError(error.errno, f"It cannot be written to ({error.strerror})", os.fspath(folder)) from None
+
+
+def _nearest_existing(path: str | os.PathLike[str]) -> Path:
+    path = Path(path).absolute()
+    return next(each for each in (path, *path.parents) if each.exists())
 
 
 def safe_path(folder: str | os.PathLike[str], name: str, suffix: str) -> Path:
     """The path for `name` inside `folder`. Each "/" makes a subfolder; distinct names stay distinct.
 
-    What a file system would refuse or act on is percent-encoded, and an overlong part ends in its hash.
+    What its file system would refuse or act on is percent-encoded, and an overlong part ends in its hash.
     """
-    escaped = _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in _bytes(match[0])), name)
-    parts = [_shorten(part) for part in (escaped or "%~").split("/")]
+    keeps = not set(name) & set(_PUNCTUATION) or _takes_punctuation(_nearest_existing(folder))
+    parts = [_shorten(part) for part in (_escape(name, keeps) or "%~").split("/")]
     return Path(folder, *parts[:-1], parts[-1] + suffix)
+
+
+def unescaped(text: str) -> str:
+    """The name that `safe_path` would have written as `text`, or else `text`."""
+    name = unquote(text)
+    return name if name != text and text in (_escape(name, True), _escape(name, False)) else text
+
+
+def _escape(name: str, keep_punctuation: bool) -> str:
+    unsafe = re.compile(_UNSAFE if keep_punctuation else f"{_UNSAFE} | [{_PUNCTUATION}]", re.VERBOSE)
+    return unsafe.sub(lambda match: "".join(f"%{byte:02X}" for byte in _bytes(match[0])), name)
+
+
+@lru_cache(maxsize=64)
+def _takes_punctuation(folder: Path) -> bool:
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{_PUNCTUATION}"):
+            return True
+    except OSError:
+        return False
 
 
 def _bytes(text: str) -> bytes:

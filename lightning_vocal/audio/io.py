@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_vocal.audio.sources import Recording
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
 
@@ -27,7 +29,75 @@ _BLOCK_VALUES = 1 << 20
 _FILTER_REACH = 256  # how far the resampler looks to each side, in samples at the lower rate
 
 
-def load_audio(path: str | os.PathLike[str], sample_rate: int | None = None) -> tuple[Tensor, int]:
+class AudioReader:
+    """A recording read from start to end as mono float32, in memory that does not grow with its length.
+
+    Args:
+        source: A path, or a `Recording`, of which only its segment is read.
+        sample_rate: Resample to this rate. By default the file's own is kept.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | Recording, sample_rate: int | None = None) -> None:
+        self._path = source.path if isinstance(source, Recording) else source
+        with open_audio(self._path) as file:
+            self.sample_rate: int = sample_rate or file.samplerate
+        self._blocks, self._rest = self._stream(), torch.empty(0)
+
+    def __enter__(self) -> "AudioReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._blocks.close()
+
+    @cached_property
+    def samples(self) -> int:
+        """The exact length."""
+        with closing(self._stream()) as blocks:
+            return sum(map(len, blocks))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """What is left, in blocks of any size."""
+        while len(block := self.read(_BLOCK_VALUES)):
+            yield block
+
+    def read(self, samples: int) -> Tensor:
+        """The next `samples`, or as many as are left."""
+        parts, held = [self._rest], len(self._rest)
+        while held < samples and (block := next(self._blocks, None)) is not None:
+            parts.append(block)
+            held += len(block)
+        audio = torch.cat(parts) if parts[1:] else self._rest
+        self._rest = audio[samples:]
+        return audio[:samples]
+
+    def skip(self, samples: int) -> None:
+        for done in range(0, samples, _BLOCK_VALUES):
+            self.read(min(_BLOCK_VALUES, samples - done))
+
+    def _stream(self):  # type: ignore[no-untyped-def]
+        with open_audio(self._path) as file:
+            yield from map(torch.from_numpy, read_blocks(file, self._path, self.sample_rate))
+
+
+@contextmanager
+def audio_writer(
+    path: str | os.PathLike[str], sample_rate: int, samples: int = 0
+) -> Iterator[Callable[[Tensor], None]]:
+    """Yield a function that appends `(samples,)` to a float WAV, which appears only if the block finishes.
+
+    Give the expected `samples` if they may pass a WAV's 4 GiB; the file is then an RF64.
+    """
+    import soundfile
+
+    with atomic_path(path) as temporary:
+        kind = "WAV" if samples < 2**30 - 2**20 else "RF64"
+        with soundfile.SoundFile(temporary, "w", sample_rate, 1, "FLOAT", format=kind) as file:
+            yield lambda block: file.write(block.detach().float().cpu().numpy())
+
+
+def load_audio(
+    path: str | os.PathLike[str] | Recording, sample_rate: int | None = None
+) -> tuple[Tensor, int]:
     """Read a WAV, FLAC, OGG, MP3 or AIFF file as the mean of its channels.
 
     Args:
@@ -44,6 +114,7 @@ def load_audio(path: str | os.PathLike[str], sample_rate: int | None = None) -> 
     """
     if sample_rate is not None and sample_rate <= 0:
         raise UsageError(f"sample_rate must be positive, not {sample_rate}.")
+    path = path.path if isinstance(path, Recording) else path
     with open_audio(path) as file:
         sample_rate = sample_rate or file.samplerate
         # Filled in place, so that a long file is in memory once, and only at the rate asked for.

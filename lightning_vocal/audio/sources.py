@@ -5,10 +5,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from lightning_vocal.errors import UsageError
+from lightning_vocal.files import unescaped
 
 # The last three cannot be decoded. They are found so that they are reported, not silently left out.
 AUDIO_SUFFIXES = (
@@ -19,11 +21,19 @@ AUDIO_SUFFIXES = (
 StrPath = str | os.PathLike[str]
 
 
-class Recording(NamedTuple):
-    """A file, and the name that it goes by: its wav.scp id, or its relative path without the extension."""
+@dataclass(frozen=True, order=True, slots=True)
+class Recording:
+    """A file or a part of one, and its name: its Kaldi id, or its relative path without the extension."""
 
     name: str
     path: Path
+    segment: tuple[float, ...] = ()  # the start and end in seconds, if Kaldi's `segments` cuts it out
+
+    def __str__(self) -> str:
+        return f"{self.path} (segment {self.name})" if self.segment else str(self.path)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.path))
 
 
 def find_recordings(
@@ -77,7 +87,7 @@ def _name(path: Path, root: Path, *, extension: bool = False) -> str:
     relative = path.relative_to(root)
     text = (relative if extension else relative.parent / relative.stem).as_posix()
     # macOS decomposes accents and kana, and an unpacked archive can leave bytes that are not UTF-8.
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", unescaped(os.fsencode(text).decode(errors="backslashreplace")))
 
 
 def _is_litter(name: str) -> bool:
