@@ -53,3 +53,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which comes with the `{extra}` extra. "
             f"In your copy of lightning_vocal, run: pip install '.[{extra}]'"
         ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators raise a RuntimeError, which only its text tells from others."""
+    texts = ("can't allocate memory", "not enough memory", "out of memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
+    )
+
+
+def explain(error: BaseException) -> str:
+    """An error as a sentence for the user, without a number or a class's name."""
+    if is_out_of_memory(error):
+        return "There is not enough memory."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
