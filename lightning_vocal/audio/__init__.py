@@ -14,6 +14,8 @@ from lightning_vocal.audio.f0 import (
 )
 from lightning_vocal.audio.figure import draw, to_pixels
 from lightning_vocal.audio.io import (
+    AudioReader,
+    audio_writer,
     load_audio,
     load_excerpt,
     open_audio,
