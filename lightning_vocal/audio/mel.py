@@ -31,10 +31,12 @@ class MelSpec:
         log_base: The base of the logarithm.
         floor: Smaller values are raised to this before the logarithm.
         padding: "same" centres frame i on the middle of hop i, as HiFi-GAN does; "center" on its first
-            sample, as librosa does. Both reflect the audio at its ends.
+            sample, as librosa does. "window" is openvpi's: it pads for the window and not for the transform,
+            so a frame lies `(n_fft - win_length) / 2` samples later than with "same". All reflect the audio.
         mel_scale: The formula that spaces the bins.
         normalize: Give each filter the same area (librosa's `norm="slaney"`), not the same height.
         power: 1 filters the magnitude, 2 the energy.
+        epsilon: Added to the energy, under the magnitude's square root: 1e-6 in VITS, 1e-9 in HiFi-GAN.
     """
 
     sample_rate: int = 44100
@@ -46,10 +48,11 @@ class MelSpec:
     f_max: float = 16000.0
     log_base: Literal["e", 10] = "e"
     floor: float = 1e-5
-    padding: Literal["same", "center"] = "same"
+    padding: Literal["same", "center", "window"] = "same"
     mel_scale: Literal["slaney", "htk"] = "slaney"
     normalize: bool = True
     power: Literal[1, 2] = 1
+    epsilon: float = 0.0
 
     def __post_init__(self) -> None:
         for field in ("sample_rate", "n_fft", "win_length", "hop_length", "n_mels"):
@@ -62,9 +65,18 @@ class MelSpec:
         self._require("f_min", 0 <= self.f_min < self.f_max, f"from 0 to below f_max ({self.f_max:g})")
         self._require("floor", self.floor > 0, "positive")
         self._require("log_base", self.log_base in ("e", 10), "'e' or 10")
-        self._require("padding", self.padding in ("same", "center"), "'same' or 'center'")
+        self._require("padding", self.padding in ("same", "center", "window"), "'same', 'center' or 'window'")
+        self._require("win_length", min(self.margins) >= 0, f"at least hop_length ({self.hop_length})")
         self._require("mel_scale", self.mel_scale in ("slaney", "htk"), "'slaney' or 'htk'")
         self._require("power", self.power in (1, 2), "1 or 2")
+        self._require("epsilon", 0 <= self.epsilon < math.inf, "0 or more")
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """The samples reflected before and after the audio. Frame i begins at `i * hop_length - before`."""
+        overhang = self.n_fft if self.padding == "center" else self.n_fft - self.hop_length
+        before = (self.win_length - self.hop_length if self.padding == "window" else overhang) // 2
+        return before, overhang - before
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         require(f"MelSpec.{field}", getattr(self, field), holds, expected)
@@ -75,9 +87,8 @@ class MelSpec:
         shape = (*audio.shape[:-1], self.n_mels, frames)
         if 0 in shape:
             return audio.new_zeros(shape, dtype=torch.float32)
-        overhang = self.n_fft - self.hop_length if self.padding == "same" else self.n_fft
         with torch.autocast(audio.device.type, enabled=False):
-            padded = _reflect(audio.float().reshape(-1, audio.shape[-1]), overhang // 2, (overhang + 1) // 2)
+            padded = _reflect(audio.float().reshape(-1, audio.shape[-1]), *self.margins)
             step = _BLOCK_FRAMES * self.hop_length
             blocks = [
                 self._filter(padded[:, start : start + step - self.hop_length + self.n_fft])
@@ -91,6 +102,8 @@ class MelSpec:
         spectrum = torch.stft(
             padded, self.n_fft, self.hop_length, self.win_length, window, center=False, return_complex=True
         ).abs()
+        if self.epsilon:
+            spectrum = (spectrum.square() + self.epsilon).sqrt()
         return filters @ (spectrum if self.power == 1 else spectrum.square())
 
     def filters(self, device: torch.device | str = "cpu") -> Tensor:

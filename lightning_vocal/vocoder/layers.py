@@ -1,6 +1,8 @@
 """Weight normalization for the generators' and discriminators' convolutions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 import torch
@@ -12,6 +14,7 @@ _FUNCTIONS: dict[type, Callable[..., Tensor]] = {
     nn.Conv2d: F.conv2d,
     nn.ConvTranspose1d: F.conv_transpose1d,
 }
+_WEIGHTS: ContextVar[dict[tuple[nn.Module, bool], Tensor] | None] = ContextVar("weights", default=None)
 
 
 class WeightNormed(nn.Module):
@@ -23,19 +26,42 @@ class WeightNormed(nn.Module):
 
     def __init__(self, convolution: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d) -> None:
         super().__init__()
+        weight = convolution.weight
         self.bias = convolution.bias
-        self.weight_g = nn.Parameter(_length(convolution.weight.detach()))
-        self.weight_v = convolution.weight
+        self.weight_g = nn.Parameter(
+            torch.linalg.vector_norm(weight.detach(), dim=tuple(range(1, weight.ndim)), keepdim=True)
+        )
+        self.weight_v = weight
         self.convolve = partial(
             _FUNCTIONS[type(convolution)],
             stride=convolution.stride,
             padding=convolution.padding,
             dilation=convolution.dilation,
+            groups=convolution.groups,
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.convolve(x, self.weight_v * (self.weight_g / _length(self.weight_v)), self.bias)
+        if torch.compiler.is_compiling() or (weights := _WEIGHTS.get()) is None:
+            return self.convolve(x, self.normalized(), self.bias)
+        key = self, torch.is_grad_enabled() and (self.weight_v.requires_grad or self.weight_g.requires_grad)
+        if key not in weights:
+            weights[key] = self.normalized()
+        return self.convolve(x, weights[key], self.bias)
+
+    def normalized(self) -> Tensor:
+        """The convolution's weight."""
+        # One operation forward and one backward, where the formula takes a dozen. It has no public name.
+        return torch._weight_norm(self.weight_v, self.weight_g, 0)  # noqa: SLF001
 
 
-def _length(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+@contextmanager
+def shared_weights() -> Iterator[None]:
+    """Inside, each `WeightNormed` computes its weight once, however often it is called.
+
+    Wrap the forward passes of one loss in it: no optimizer may step inside, and no backward pass may run.
+    """
+    token = _WEIGHTS.set({})
+    try:
+        yield
+    finally:
+        _WEIGHTS.reset(token)

@@ -1,4 +1,7 @@
-"""Changing the pitch of a generator's input while its vowels stay as they are."""
+"""Changing the pitch of a generator's input while its vowels and its level stay as they are."""
+
+import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -6,18 +9,25 @@ from torch import Tensor
 from lightning_vocal.audio import MelSpec
 
 
-def transpose_mel(mel: Tensor, f0: Tensor, ratio: float, spec: MelSpec) -> Tensor:
-    """The mel `(bins, frames)` with the harmonics of `f0` `(frames,)` moved to those of `f0 * ratio`.
+def transpose_mel(mel: Tensor, f0: Tensor, ratio: float | Tensor, spec: MelSpec) -> Tensor:
+    """The mel `(..., bins, frames)` with the harmonics of `f0` `(..., frames)` moved to `f0 * ratio`.
 
     A mel shows the low harmonics, and a vocoder that is given another f0 alone keeps singing them. So
-    the ripple is slid along frequency, under an envelope drawn through the harmonics' peaks.
+    the ripple is slid along frequency, under an envelope drawn through the harmonics' peaks. Each frame
+    keeps its energy, and one whose f0 is 0 is left as it is. `ratio` is a number or `(...)`.
     """
-    hertz, levels, pitch = bin_centres(spec), mel.T, f0[:, None].clamp(min=1)
+    hertz, log_weights = _bins(spec, mel.device)
+    levels, pitch = mel.mT, f0[..., None].clamp(min=1)
     harmonic = (hertz / pitch).clamp(min=1)
     below, above = (_level_at((harmonic.floor() + step) * pitch, levels, hertz) for step in (0, 1))
     envelope = torch.lerp(below, above, harmonic.frac())
-    ripple = _level_at((hertz / ratio).expand_as(levels), levels - envelope, hertz)
-    return (envelope + ripple).T.clamp(min=mel.min()).where(f0 > 0, mel)
+    source = hertz / (ratio[..., None, None] if isinstance(ratio, Tensor) else ratio)
+    moved = envelope + _level_at(source.expand_as(levels), levels - envelope, hertz)
+
+    to_energy = 2 / spec.power * (1 if spec.log_base == "e" else math.log(10))
+    before, after = ((to_energy * x + log_weights).logsumexp(-1, keepdim=True) for x in (levels, moved))
+    moved = (moved + (before - after) / to_energy).maximum(levels.amin(-1, keepdim=True))
+    return moved.mT.where(f0[..., None, :] > 0, mel)
 
 
 def bin_centres(spec: MelSpec) -> Tensor:
@@ -27,8 +37,17 @@ def bin_centres(spec: MelSpec) -> Tensor:
     return (filters @ hertz / filters.sum(1).clamp(min=1e-12)).cummax(0).values
 
 
+@lru_cache(maxsize=16)
+def _bins(spec: MelSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each bin's centre, and the log of the factor from its squared magnitude to the energy that it spans."""
+    with torch.inference_mode(False):
+        hertz, areas = bin_centres(spec), spec.filters().sum(1)
+        weights = (torch.gradient(hertz)[0] / areas ** (2 / spec.power)).where(areas > 0, 0)
+        return hertz.to(device), weights.log().to(device)
+
+
 def _level_at(wanted: Tensor, levels: Tensor, hertz: Tensor) -> Tensor:
-    """Interpolate `levels` `(frames, bins)`, which are at `hertz`, to each frame's `wanted` frequencies."""
+    """Interpolate `levels` `(..., bins)`, which are at `hertz`, to each frame's `wanted` frequencies."""
     right = torch.bucketize(wanted.contiguous(), hertz).clamp(1, len(hertz) - 1)
     share = (wanted - hertz[right - 1]) / (hertz[right] - hertz[right - 1]).clamp(min=1e-3)
-    return torch.lerp(levels.gather(1, right - 1), levels.gather(1, right), share.clamp(0, 1))
+    return torch.lerp(levels.gather(-1, right - 1), levels.gather(-1, right), share.clamp(0, 1))

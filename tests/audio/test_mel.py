@@ -21,6 +21,7 @@ def test_default_is_the_openvpi_mel(data):
         MelSpec(),
         MelSpec(24000, 1024, 600, 300, 80, 0, 12000, log_base=10, floor=1e-10, padding="center"),
         MelSpec(16000, 400, 400, 161, 40, 20, 7600, mel_scale="htk", normalize=False, power=2, floor=0.1),
+        MelSpec(22050, 1024, 1024, 256, 80, 0, 11025, epsilon=0.5),
         MelSpec(8000, 64, 64, 4, 8, 0, 4000),  # several blocks
     ],
 )
@@ -38,15 +39,16 @@ def test_matches_librosa_in_float64(spec):
         sr=spec.sample_rate, n_fft=spec.n_fft, n_mels=spec.n_mels, fmin=spec.f_min, fmax=spec.f_max,
         htk=spec.mel_scale == "htk", norm="slaney" if spec.normalize else None,
     )  # fmt: skip
-    mel = np.maximum(filters @ abs(spectrum) ** spec.power, spec.floor)[:, : len(audio) // spec.hop_length]
+    magnitude = np.sqrt(abs(spectrum) ** 2 + spec.epsilon)
+    mel = np.maximum(filters @ magnitude**spec.power, spec.floor)[:, : len(audio) // spec.hop_length]
     np.testing.assert_allclose(spec.filters(), filters, atol=1e-7)
     np.testing.assert_allclose(spec(audio), np.log(mel) if spec.log_base == "e" else np.log10(mel), atol=1e-4)
 
 
-@pytest.mark.parametrize("padding", ["same", "center"])
+@pytest.mark.parametrize("padding", ["same", "center", "window"])
 @pytest.mark.parametrize("shape", [(0,), (511,), (512,), (700,), (1025,), (2, 3, 1536), (0, 2048)])
 def test_any_shape_gives_one_frame_a_hop(shape, padding):
-    mel = MelSpec(padding=padding)(torch.randn(shape))
+    mel = MelSpec(win_length=1024, padding=padding)(torch.randn(shape))
     assert mel.shape == (*shape[:-1], 128, shape[-1] // 512)
     assert mel.isfinite().all()
 
@@ -73,7 +75,8 @@ def test_survives_json():
 @pytest.mark.parametrize(
     "wrong",
     [{"hop_length": 0}, {"n_mels": 80.5}, {"win_length": 4096}, {"f_max": 30000}, {"f_min": 16000},
-     {"floor": 0}, {"log_base": 2}, {"padding": "zeros"}, {"mel_scale": "bark"}, {"power": 3}],
+     {"floor": 0}, {"log_base": 2}, {"padding": "zeros"}, {"mel_scale": "bark"}, {"power": 3},
+     {"epsilon": -1}, {"win_length": 256, "padding": "window"}],
 )  # fmt: skip
 def test_a_wrong_field_is_named(wrong):
     with pytest.raises(ValueError, match=f"MelSpec.{next(iter(wrong))} must"):

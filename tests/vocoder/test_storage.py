@@ -159,7 +159,7 @@ def test_files_that_are_not_vocoders_get_a_message_and_are_never_run(exported):
     torch.save({"generator": Payload()}, "code.ckpt")
     torch.save({"state_dict": {"encoder.weight": torch.ones(1)}}, "other.ckpt")
     torch.save({"generator": exported.state_dict() | {"conv_pre.bias": torch.ones(32) / 0}}, "vocoder/nan.pt")
-    newer = {DESCRIPTION_KEY: json.dumps(describe(exported) | {"format_version": 2})}
+    newer = {DESCRIPTION_KEY: json.dumps(describe(exported) | {"format_version": 3})}
     safetensors.torch.save_file(exported.state_dict(), "newer.safetensors", newer)
     for path, message in {
         "missing": "does not exist",

@@ -32,3 +32,21 @@ def test_unvoiced_frames_and_a_ratio_of_one_change_nothing():
     mel, f0 = item["mel"], item["f0"]
     torch.testing.assert_close(transpose_mel(mel, f0, 1.0, MelSpec()), mel)
     assert torch.equal((transpose_mel(mel, f0, 1.5, MelSpec()) == mel).all(0), f0 == 0)
+
+
+@pytest.mark.parametrize("spec", [MelSpec(), MelSpec(log_base=10, power=2, normalize=False)])
+def test_a_batch_takes_a_ratio_for_each_item_and_keeps_its_level(spec):
+    import librosa
+
+    items, ratios = [phrase(seed, 60, spec) for seed in range(2)], torch.tensor([0.6, 1.5])
+    mel, f0 = (torch.stack([item[key] for item in items]) for key in ("mel", "f0"))
+    moved = transpose_mel(mel, f0, ratios, spec)
+    for index, ratio in enumerate(ratios.tolist()):
+        torch.testing.assert_close(moved[index], transpose_mel(mel[index], f0[index], ratio, spec))
+
+    def level(mel):
+        linear = (mel.exp() if spec.log_base == "e" else 10**mel).numpy()
+        spectrum = librosa.util.nnls(spec.filters().numpy(), linear[..., 45:50]) ** (2 / spec.power)
+        return 10 * torch.from_numpy(spectrum).sum((1, 2)).log10()
+
+    assert (level(moved) - level(mel)).abs().max() < 0.5

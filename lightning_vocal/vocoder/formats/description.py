@@ -16,7 +16,7 @@ from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
 
 DESCRIPTION_KEY = "lightning_vocal.vocoder"  # in a checkpoint and in an export's metadata
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added the mel's `epsilon` and its padding "window"
 _BUNDLED = (NSFHiFiGAN, HarmonicNoise)
 _FREE_TO_CHANGE = ("hidden_noise", "pitch_controllable")
 
@@ -29,11 +29,12 @@ class Description(TypedDict):
 
 
 def make_description(architecture: str, mel_spec: MelSpec, arguments: dict[str, Any]) -> Description:
+    """In the oldest format that can hold it, so that older releases open what they can."""
+    mel = asdict(mel_spec)
+    if is_old := not mel_spec.epsilon and mel_spec.padding != "window":
+        del mel["epsilon"]
     return Description(
-        format_version=FORMAT_VERSION,
-        architecture=architecture,
-        mel_spec=asdict(mel_spec),
-        arguments=arguments,
+        format_version=1 if is_old else 2, architecture=architecture, mel_spec=mel, arguments=arguments
     )
 
 
@@ -106,7 +107,7 @@ def require_same_mel(first: MelSpec, first_owner: str, second: MelSpec, second_o
     differences = [
         f"{field} is {value!r} in {first_owner} but {getattr(second, field)!r} in {second_owner}"
         for field, value in asdict(first).items()
-        if value != getattr(second, field)
+        if value != getattr(second, field) and (field != "padding" or first.margins != second.margins)
     ]
     if differences:
         raise UsageError(f"The mel specifications disagree: {'; '.join(differences)}.")

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
-from lightning_vocal.checkpoints import generator_state
+from lightning_vocal.checkpoints import generator_state, uncompiled
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
+from lightning_vocal.runs import current_checkpoint
 from lightning_vocal.vocoder.formats import openvpi
 from lightning_vocal.vocoder.formats.description import (
     DESCRIPTION_KEY,
@@ -105,6 +106,13 @@ def load_weights_into(generator: nn.Module, path: StrPath) -> None:
     _load_weights(generator, stored)
 
 
+def read_discriminator(path: StrPath) -> dict[str, Tensor]:
+    """The discriminator's weights in a training checkpoint, ours or openvpi's; empty in any other file."""
+    state = _deserialize(_find_weights(Path(path).expanduser())).get("state_dict", {})
+    named, prefix = {uncompiled(key): value for key, value in state.items()}, "discriminator."
+    return openvpi.with_old_names({k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)})
+
+
 @dataclass
 class _Stored:
     path: Path
@@ -125,11 +133,13 @@ def _read(given: StrPath) -> _Stored:
 
 
 def _find_weights(path: Path) -> Path:
-    """`path`, or the one file of weights in it, in a run's checkpoints or in an unpacked archive."""
+    """`path`, a run's current checkpoint, or the one file of weights in a folder or an unpacked archive."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_file():
         return _find_weights(path.parent) if path.name == "config.json" else path
+    if checkpoint := current_checkpoint(path):
+        return checkpoint
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
     files, folders = [e for e in entries if e.is_file()], [e for e in entries if e.is_dir()]
     found = [file for file in files if file.name.lower() in ("model", "model.ckpt")] or [
@@ -171,10 +181,13 @@ def _generator_weights(contents: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _load_weights(generator: nn.Module, stored: _Stored) -> None:
-    weights = stored.weights
-    if isinstance(generator, NSFHiFiGAN):
-        weights = openvpi.with_old_names(weights)
-    wanted = generator.state_dict()
+    weights = openvpi.with_old_names(stored.weights) if isinstance(generator, NSFHiFiGAN) else stored.weights
+    load_checked(generator, weights, stored.path)
+
+
+def load_checked(network: nn.Module, weights: Mapping[str, Tensor], where: StrPath) -> None:
+    """Load a state dict that was read from `where`, or name the entries that do not fit."""
+    wanted = network.state_dict()
     faults = [
         *(f"{key} is missing" for key in wanted if key not in weights),
         *(f"{key} is not expected" for key in weights if key not in wanted),
@@ -188,7 +201,7 @@ def _load_weights(generator: nn.Module, stored: _Stored) -> None:
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UsageError(
-            f"The weights in {stored.path} do not fit this {type(generator).__name__}: "
+            f"The weights in {where} do not fit this {type(network).__name__}: "
             f"{'; '.join(faults[:3])}{more}."
         )
-    generator.load_state_dict(weights)
+    network.load_state_dict(weights)

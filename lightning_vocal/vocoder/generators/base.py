@@ -109,3 +109,8 @@ def accumulate_phase(cycles: Tensor) -> Tensor:
     """
     steps = (cycles.frac() * _PHASE_STEPS).long()
     return ((steps.cumsum(-1) - steps) % _PHASE_STEPS).float() / _PHASE_STEPS
+
+
+def full_precision(tensor: Tensor) -> torch.autocast:
+    """A context in which autocast leaves the operations on `tensor`'s device alone."""
+    return torch.autocast(tensor.device.type, enabled=False)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.errors import UsageError
-from lightning_vocal.vocoder.generators.base import Generator, accumulate_phase
+from lightning_vocal.vocoder.generators.base import Generator, accumulate_phase, full_precision
 from lightning_vocal.vocoder.layers import WeightNormed
 
 _SLOPE = 0.1
@@ -118,8 +118,10 @@ class NSFHiFiGAN(Generator):
                 x = x + self.noise_convs[stage](source)
             elif stage == _MINI_STAGE:
                 x = x + self.source_conv(source)
-            x = sum(self.resblocks[stage * count + block](x) for block in range(count)) / count
-        return torch.tanh(self.conv_post(F.leaky_relu(x)).float())
+            first, *others = (self.resblocks[stage * count + block](x) for block in range(count))
+            x = sum(others, first) / count
+        with full_precision(x):  # 16 bits here would leave noise 50 dB under the voice
+            return torch.tanh(self.conv_post(F.leaky_relu(x).to(self.conv_post.weight_v.dtype)).float())
 
     def _cycles(self, f0: Tensor, samples: Tensor) -> Tensor:
         """The cycles from each frame's start to each of `samples`: `(batch, frames, len(samples))`."""
@@ -140,7 +142,8 @@ class NSFHiFiGAN(Generator):
         sines = _SINE_LEVEL * voiced * sines
         if self.stochastic:
             sines += torch.where(voiced, _VOICED_NOISE, _UNVOICED_NOISE) * torch.randn_like(sines)
-        return torch.tanh(self.m_source["l_linear"](sines.flatten(2).mT.to(dtype))).mT
+        with full_precision(f0):
+            return torch.tanh(self.m_source["l_linear"](sines.flatten(2).mT.to(dtype))).mT
 
     def _reach(self) -> int:
         """An upper bound on the receptive field to one side, in frames."""
