@@ -3,7 +3,7 @@
 `checkpoint["gan"]` holds `format_version`; `generator_prefix`, the start of the generator's keys in
 `state_dict`; `step`; and `ema`, the generator's averaged parameters by their own names, if there are any.
 Unless only weights were saved, it also holds `progress` (see gan/progress.py) and `ranks`, for each rank its
-`random` generators' and resumable `loaders`' states.
+`random` generators' and resumable `loaders`' states; and `optimizers` (see gan/settings.py).
 """
 
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from lightning_vocal.errors import require_readable
 
 GAN_KEY = "gan"
 FORMAT_VERSION = 1
+_ESPNET_PREFIX = "model."
 
 
 def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,6 +33,19 @@ def generator_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str
     weights = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
     state = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
     return state | entry.get("ema", {}) if ema else state
+
+
+def is_espnet(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether an ESPnetGANModule wrote the checkpoint."""
+    return read_entry(checkpoint).get("generator_prefix", "").startswith(_ESPNET_PREFIX)
+
+
+def espnet_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str, Tensor]:
+    """The whole model of an ESPnetGANModule's checkpoint, under the keys that ESPnet loads."""
+    prefix = read_entry(checkpoint)["generator_prefix"]
+    weights = {uncompiled(key): value for key, value in checkpoint["state_dict"].items()}
+    weights |= {prefix + key: value for key, value in generator_state(checkpoint, ema).items()}
+    return {k.removeprefix(_ESPNET_PREFIX): v for k, v in weights.items() if k.startswith(_ESPNET_PREFIX)}
 
 
 def uncompiled(name: str) -> str:
