@@ -117,3 +117,12 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write UTF-8 atomically. A file name's stray bytes are spelt out."""
     with atomic_path(path) as temporary:
         temporary.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def cache_folder() -> Path:
+    """$LIGHTNING_VOCAL_CACHE, else the user's cache folder."""
+    if folder := os.environ.get("LIGHTNING_VOCAL_CACHE"):
+        return Path(folder).expanduser()
+    from platformdirs import user_cache_path  # here, because `inference` imports without it
+
+    return user_cache_path("lightning_vocal")
