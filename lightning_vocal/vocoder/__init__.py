@@ -14,6 +14,7 @@ from lightning_vocal.vocoder.formats.storage import export_vocoder, load_vocoder
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
+from lightning_vocal.vocoder.generators.source_filter import SourceFilter
 from lightning_vocal.vocoder.losses import feature_matching, least_squares
 from lightning_vocal.vocoder.resynthesis import vocode_file
 
@@ -27,6 +28,7 @@ __all__ = [
     "SingingData",
     "SingingDiscriminator",
     "SingingVocoder",
+    "SourceFilter",
     "export_vocoder",
     "load_vocoder",
 ]

@@ -1,4 +1,4 @@
-"""HiFi-GAN's losses, summed over the sub-discriminators, in float32 whatever the networks' precision."""
+"""The vocoder's losses, in float32 whatever the networks' precision."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,12 @@ from torch import Tensor
 
 FeatureMaps = Sequence[Sequence[Tensor]]  # for each sub-discriminator; the last map is its scores
 
+_STFT_SIZES = (256, 1024, 2048)
+_QUIETEST = 1e-4  # about the magnitude of 16-bit rounding noise
+
 
 def least_squares(outputs: FeatureMaps, target: float) -> Tensor:
-    """How far the scores are from `target`: 1 for real, 0 for generated."""
+    """How far the scores are from `target`, 1 for real and 0 for generated, over all sub-discriminators."""
     return torch.stack([(maps[-1].float() - target).square().mean() for maps in outputs]).sum()
 
 
@@ -22,3 +25,24 @@ def feature_matching(fake: FeatureMaps, real: FeatureMaps) -> Tensor:
         for fake_map, real_map in zip(fake_maps, real_maps, strict=True)
     ]
     return torch.stack(distances).sum()
+
+
+def multi_resolution_stft(fake: Tensor, real: Tensor, sizes: Sequence[int] = _STFT_SIZES) -> Tensor:
+    """Parallel WaveGAN's loss between two `(batch, samples)`, averaged over the Hann windows of `sizes`.
+
+    At each it is spectral convergence plus the mean distance of the log magnitudes. Convergence is taken
+    crop by crop, so that a quiet one counts as much as a loud one and the loss is a mean over the batch.
+    """
+    terms = []
+    for size in sizes:
+        window = torch.hann_window(size, dtype=torch.float32, device=fake.device)
+        ours, theirs = (
+            torch.stft(audio.float(), size, window=window, pad_mode="constant", return_complex=True)
+            .abs()
+            .clamp(min=_QUIETEST)
+            for audio in (fake, real)
+        )
+        # Against silence the ratio has no bound, so its divisor is at least the norm of noise at -60 dBFS.
+        norm = theirs.norm(dim=(1, 2)).clamp(min=1e-3 * (theirs[0].numel() * size * 3 / 8) ** 0.5)
+        terms.append(((ours - theirs).norm(dim=(1, 2)) / norm).mean() + F.l1_loss(ours.log(), theirs.log()))
+    return torch.stack(terms).mean()

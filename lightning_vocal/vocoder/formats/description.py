@@ -14,10 +14,11 @@ from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
+from lightning_vocal.vocoder.generators.source_filter import SourceFilter
 
 DESCRIPTION_KEY = "lightning_vocal.vocoder"  # in a checkpoint and in an export's metadata
 FORMAT_VERSION = 2  # which added the mel's `epsilon` and its padding "window"
-_BUNDLED = (NSFHiFiGAN, HarmonicNoise)
+_BUNDLED = (NSFHiFiGAN, SourceFilter, HarmonicNoise)
 _FREE_TO_CHANGE = ("hidden_noise", "pitch_controllable")
 
 

@@ -1,0 +1,222 @@
+"""The light generator: pulses and noise, filtered until they have the mel that a small network restores."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_vocal.audio import MelSpec
+from lightning_vocal.errors import require
+from lightning_vocal.vocoder.generators.base import Generator, accumulate_phase, full_precision
+from lightning_vocal.vocoder.generators.mel_matching import MelMatcher, Spectrum
+
+_NOISE_SAMPLES = 2**16
+_GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size take the longest to come back near their start
+_NARROWEST_HERTZ, _WIDTHS = 50.0, 13  # of the envelope's smoothing, in half octaves
+_BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, rising by 12 dB an octave from here
+_DILATIONS = (1, 2, 4)  # along frequency, in turn
+_FEATURES, _CONTROLS = 11, 7
+
+
+class SourceFilter(Generator):
+    """A pulse train at the given pitch and white noise, filtered until their mel is the one wanted.
+
+    Matching the mel needs no training, so it sings from the first step. A small network learns what
+    matching cannot do: the balance of pulses and breath, what lies above the mel's top, and the sharp mel
+    behind a blurred one. With `stochastic` off its noise is the same on every call, not silent.
+
+    Args:
+        mel_spec: The input's specification. Its window must span at least two hops.
+        channels: The width of the network, which convolves over time and frequency.
+        layers: Its number of residual layers.
+        rounds: How many times the output's mel is measured and corrected.
+        pitch_controllable: Records that the weights were trained to follow an f0 that differs from the
+            mel's. `SingingVocoder` sets it; `vocode` then transposes the f0 alone.
+    """
+
+    continuous_f0 = True
+    noise: Tensor
+    smoothing: Tensor
+    minimum_phase: Tensor
+
+    def __init__(
+        self,
+        mel_spec: MelSpec | None = None,
+        *,
+        channels: int = 32,
+        layers: int = 3,
+        rounds: int = 8,
+        pitch_controllable: bool = False,
+    ) -> None:
+        sizes = {"channels": channels, "layers": layers, "rounds": rounds}
+        super().__init__(mel_spec, **sizes, pitch_controllable=pitch_controllable)
+        for name, size in sizes.items():
+            require(f"SourceFilter's {name}", size, size >= 1, "at least 1")
+        self.rounds, self.train_rounds = rounds, 2
+        self.matcher = MelMatcher(self.mel_spec)
+        # NumPy promises never to change this stream, so a stored model keeps its sound.
+        noise = torch.from_numpy(np.random.RandomState(0).standard_normal(_NOISE_SAMPLES)).float()
+        self.register_buffer("noise", noise, persistent=False)
+        self.register_buffer("smoothing", _smoothing(self.matcher.hertz), persistent=False)
+        self.register_buffer("minimum_phase", _minimum_phase(self.matcher), persistent=False)
+
+        self.first = nn.Conv2d(_FEATURES, channels, 3, padding=1)
+        self.layers = nn.ModuleList(_Layer(channels, _DILATIONS[i % len(_DILATIONS)]) for i in range(layers))
+        self.last = nn.Linear(channels, _CONTROLS)
+        for parameter in self.last.parameters():
+            nn.init.zeros_(parameter)  # untrained, it is plain mel matching
+        self.context_frames = 3 + layers + rounds * (self.matcher.overlap - 1) + self.matcher.overlap
+
+    def phases(self, f0: Tensor) -> Tensor:
+        """The pulses' phase, and where each frame reads the table of noise, so that chunks share both."""
+        start, end = self._glide(f0)
+        phase = accumulate_phase((start + end) * (self.mel_spec.hop_length / 2))
+        place = torch.rand_like(f0) if self.stochastic else accumulate_phase(torch.full_like(f0, _GOLDEN))
+        return torch.stack([phase, place], dim=1)
+
+    def render(self, mel: Tensor, f0: Tensor, phases: Tensor) -> Tensor:
+        matcher = self.matcher
+        with full_precision(f0):
+            given = matcher.from_mel(mel.float())
+            pulses = matcher.analyse(self._pulses(f0, phases[:, 0]))
+            comb = matcher.levels(pulses).exp()
+            envelope = self._smooth(given.exp(), f0).log()
+            bends = _bend(given, -1), _bend(given, -2)
+            features = self._features(given, envelope, bends, comb, f0)
+        hidden = self.first(features.permute(0, 3, 1, 2))
+        for layer in self.layers:
+            hidden = layer(hidden)
+        with full_precision(f0):
+            controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
+            breath, shape, delay, lift, across, along, distrust = controls
+            breath = (torch.log1p((matcher.hertz / _BREATH_HERTZ) ** 2) + math.log(_BREATH)).clamp(
+                max=0
+            ) + 2 * breath
+            breath = breath.clamp(-8, 6).exp()
+            gain = envelope + shape - self._smooth(comb + breath, f0).log()
+            spectrum = self._filter(
+                pulses, matcher.analyse(self._noise(phases[:, 1])), breath, gain, envelope + delay
+            )
+            restored = given + lift - across * bends[0] - along * bends[1]
+            target = restored + distrust * (matcher.levels(spectrum) - given)
+            signal = matcher.match(spectrum, target, self.train_rounds if self.training else self.rounds)
+        before = self.mel_spec.margins[0]
+        return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
+
+    def _features(
+        self, given: Tensor, envelope: Tensor, bends: tuple[Tensor, Tensor], comb: Tensor, f0: Tensor
+    ) -> Tensor:
+        hertz, pitch = self.matcher.hertz, f0[..., None]
+        voiced = (pitch > 0).float()
+        columns = [
+            (given + 6) / 3,
+            (envelope - envelope.mean(-1, keepdim=True)) / 2,
+            given - envelope,
+            envelope - self._smooth(given.exp(), 2 * f0).log(),
+            ((comb + _BREATH) / self._smooth(comb + _BREATH, f0)).log(),
+            *(2 * bend for bend in bends),
+            torch.log1p(hertz / 500) - 2,
+            (hertz / self.mel_spec.f_max - 0.9).clamp(0, 1) * 4,
+            voiced,
+            voiced * torch.log2(pitch.clamp(min=1) / 220),
+        ]
+        return torch.stack([column.expand_as(given) for column in columns], dim=-1)
+
+    def _filter(
+        self, pulses: Spectrum, noise: Spectrum, breath: Tensor, gain: Tensor, shape: Tensor
+    ) -> Spectrum:
+        breath, gain = breath @ self.matcher.spread, (gain.clamp(max=12) @ self.matcher.spread).exp()
+        real, imaginary = (
+            torch.addcmul(one, breath, other) for one, other in zip(pulses, noise, strict=True)
+        )
+        angle = shape @ self.minimum_phase
+        cosine, sine = gain * angle.cos(), gain * angle.sin()
+        return real * cosine - imaginary * sine, real * sine + imaginary * cosine
+
+    def _smooth(self, amplitudes: Tensor, f0: Tensor) -> Tensor:
+        """Means of `(batch, frames, bands)` over about `f0` to each side, which hide that pitch's ripple."""
+        width = 2 * torch.log2(f0.where(f0 > 0, 220.0) / _NARROWEST_HERTZ).clamp(0, (_WIDTHS - 1) / 2)
+        shares = (1 - (width[..., None] - torch.arange(_WIDTHS, device=f0.device)).abs()).clamp(min=0)
+        return (shares[..., None] * (amplitudes @ self.smoothing).unflatten(-1, (_WIDTHS, -1))).sum(-2)
+
+    def _glide(self, f0: Tensor) -> tuple[Tensor, Tensor]:
+        """The cycles a sample at each frame's start and end. Beside an unvoiced frame the pitch is held."""
+        start = f0 / self.mel_spec.sample_rate
+        end = torch.cat([start[:, 1:], start[:, -1:]], dim=1)
+        return start.where(start > 0, end), end.where(end > 0, start)
+
+    def _pulses(self, f0: Tensor, phase: Tensor) -> Tensor:
+        """A band-limited pulse train with no offset and the power of unit noise, held through the margins."""
+        hop, (before, after) = self.mel_spec.hop_length, self._margins
+        samples = torch.arange(hop, dtype=torch.float32, device=f0.device)
+        start, end = (step[..., None] for step in self._glide(f0))
+        voiced = (f0[..., None] > 0).float()
+        share = samples / hop
+        gate = (voiced + share * (torch.cat([voiced[:, 1:], voiced[:, -1:]], dim=1) - voiced)).flatten(1)
+        step = (start + share * (end - start)).flatten(1)
+        cycles = (phase[..., None] + samples * (start + share / 2 * (end - start))).flatten(1)
+        earlier, later = torch.arange(-before, 0, device=f0.device), torch.arange(after, device=f0.device) + 1
+        cycles = torch.cat(
+            [cycles[:, :1] + earlier * step[:, :1], cycles, cycles[:, -1:] + later * step[:, -1:]], 1
+        )
+        gate, step = (
+            torch.cat([x[:, :1].expand(-1, before), x, x[:, -1:].expand(-1, after)], 1) for x in (gate, step)
+        )
+        step, offset = step.clamp(1e-4, 0.25), cycles - cycles.round()
+        band = 1 - 2 * step  # the window widens the band, so it ends a harmonic early and nothing aliases
+        pulses = band * torch.sinc(band * offset / step) * torch.cos(math.pi * offset).square() - step
+        return gate * pulses / step.sqrt()
+
+    def _noise(self, places: Tensor) -> Tensor:
+        """White noise: a run of the table for each frame, with the first and last lengthened."""
+        hop, (before, after) = self.mel_spec.hop_length, self._margins
+        starts, run = (
+            (places * _NOISE_SAMPLES).long(),
+            torch.arange(-before, hop + after, device=places.device),
+        )
+        body = (starts[..., None] + run[before : before + hop]).flatten(1)
+        index = torch.cat([starts[:, :1] + run[:before], body, starts[:, -1:] + run[before + hop :]], dim=1)
+        return self.noise[(index + _NOISE_SAMPLES) % _NOISE_SAMPLES]
+
+    @property
+    def _margins(self) -> tuple[int, int]:
+        """How far the first and last frames reach past the output, in samples."""
+        before = self.mel_spec.margins[0]
+        return before, self.mel_spec.n_fft - self.mel_spec.hop_length - before
+
+
+class _Layer(nn.Module):
+    """A residual convolution, gated by a summary of the whole frame: blur shows in all bands at once."""
+
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__()
+        self.convolution = nn.Conv2d(channels, channels, 3, padding=(1, dilation), dilation=(1, dilation))
+        self.summary = nn.Conv2d(channels, 2 * channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = F.silu(x)
+        scale, shift = self.summary(active.mean(-1, keepdim=True)).chunk(2, dim=1)
+        return torch.addcmul(x + shift, self.convolution(active), 1 + scale)
+
+
+def _bend(levels: Tensor, dim: int) -> Tensor:
+    """The second difference along `dim`: what a blur adds, and so what sharpening takes away."""
+    padded = torch.cat([levels.narrow(dim, 0, 1), levels, levels.narrow(dim, -1, 1)], dim)
+    return padded.diff(n=2, dim=dim)
+
+
+def _smoothing(hertz: Tensor) -> Tensor:
+    """Triangular means over the bands, of every width side by side: `(bands, widths * bands)`."""
+    spacing = torch.gradient(hertz)[0].clamp(min=1)
+    widths = (_NARROWEST_HERTZ * 2 ** (torch.arange(_WIDTHS) / 2))[:, None].maximum(2 * spacing)
+    weights = (1 - (hertz[:, None, None] - hertz).abs() / widths).clamp(min=0) * spacing[:, None, None]
+    return (weights / weights.sum(0)).flatten(1)
+
+
+def _minimum_phase(matcher: MelMatcher) -> Tensor:
+    """From a filter's levels to its angles, `(bands, frequencies)`. A vocal tract's is minimum phase."""
+    size = matcher.spec.n_fft
+    cepstrum = torch.fft.irfft(matcher.spread, size)[:, : (size + 1) // 2]
+    return 2 * torch.fft.rfft(cepstrum, size).imag.contiguous()
