@@ -1,29 +1,115 @@
-"""Writing tables in which users' text stays text."""
+"""Tables as spreadsheets save and open them. Users' text stays text."""
 
 import csv
+import io
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
 
-from lightning_vocal.files import atomic_path
+from lightning_vocal.errors import UsageError
+from lightning_vocal.files import write_text
+
+MAX_BYTES = 32 * 2**20
+_SEPARATORS = ",;\t|"
 
 
 def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
     """Write dicts atomically as a UTF-8 table, with columns in order of first use and missing cells empty.
 
-    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    Text that a spreadsheet would run as a formula gets a leading apostrophe. A table that is not all ASCII
+    starts with a byte order mark, without which Excel reads it in the local code page.
     """
-    table = [{_as_text(key): _as_text(value) for key, value in row.items()} for row in rows]
-    columns = list(dict.fromkeys(key for row in table for key in row))
-    with (
-        atomic_path(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.DictWriter(file, columns)
-        writer.writeheader()
-        writer.writerows(table)
+    rows = list(rows)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, *([row.get(key) for key in columns] for row in rows)]
+    text = "".join((",".join(map(_cell, line)) or '""') + "\r\n" for line in lines)
+    write_text(path, text if text.isascii() else f"\ufeff{text}")
 
 
-def _as_text(cell: object) -> object:
-    is_formula = isinstance(cell, str) and re.match(r"'*(\s*[=+\-@]|[\t\r\n])", cell)
-    return f"'{cell}" if is_formula else cell
+def _cell(value: object) -> str:
+    """The csv module quotes only for its own separator, but a spreadsheet may split at ";" or a tab too."""
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = f"'{value}" if re.match(r"'*(\s*[=+\-@]|[\t\r\n])", value) else value
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;\t"\r\n]', text) else text
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a table or a score. One that is too large to be either is refused unread."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise UsageError(f"{path} has {size / 2**20:.0f} MiB; the limit is {MAX_BYTES // 2**20}.")
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UsageError(f'{path} is not UTF-8 text. Save it as UTF-8; a spreadsheet calls that "CSV UTF-8".')
+    return text
+
+
+def read_table(path: Path, headings: Iterable[str]) -> list[tuple[int, dict[str, str]]] | None:
+    """The rows below the header, each with its line's number; None if there is no header.
+
+    The header is the first line in which a cell is one of `headings`, and its separator is the table's. A
+    heading's letter case, and a unit in brackets after it, do not count. Empty rows and cells are left out.
+    """
+    lines, wanted = io.StringIO(read_text(path), newline=None).readlines(), set(headings)
+    for above, line in enumerate(lines):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            if not wanted.isdisjoint(map(_heading, line.split(separator))):
+                return _rows_under_header(path, _split(path, lines, above, separator))
+    return None
+
+
+def read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The rows of a table of numbers without a header, where a comma may also be a decimal sign."""
+    text = read_text(path)
+    separator = next((each for each in ";\t|," if each in text), " ")
+    return list(_split(path, io.StringIO(text, newline=None).readlines(), 0, separator))
+
+
+def _heading(cell: str) -> str:
+    return re.split(r"[(\[]", cell)[0].strip().strip('"#').strip().casefold()
+
+
+def _split(path: Path, lines: list[str], above: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    # Spaces after a closing quote would fail the strict reader, without which an open quote swallows rows.
+    padding = re.compile(rf'" +(?={re.escape(separator)}|$)' if separator != " " else r'" +$')
+    rest = (padding.sub('"', line) for line in lines[above:])
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+    number = above + 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield number, cells
+            number = above + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {number}: {error}. A cell that starts with a quotation mark must end with one."
+        ) from None
+
+
+def _rows_under_header(path: Path, rows: Iterator[tuple[int, list[str]]]) -> list[tuple[int, dict[str, str]]]:
+    header = [_heading(cell) for cell in next(rows, (0, []))[1]]
+    named = sorted(filter(None, header))
+    if twice := [one for one, other in pairwise(named) if one == other]:
+        raise UsageError(f"{path} has two columns named {twice[0]!r}.")
+    table = []
+    for number, cells in rows:
+        if len(cells) > len(header):
+            raise UsageError(
+                f"{path}, line {number} has {len(cells)} cells, and the header {len(header)}. "
+                "Put quotation marks around a cell that holds the separator."
+            )
+        if [_heading(cell) for cell in cells] != header:  # joined files repeat it
+            table.append((number, {key: cell for key, cell in zip(header, cells, strict=False) if cell}))
+    return table

@@ -20,6 +20,8 @@ class Clip:
         prompt: The voice that the model was asked to imitate, `(samples,)`.
         notes: The score, `(notes, 3)`: start and end in seconds, and MIDI pitch, 0 for a rest. A list of
             rows will do.
+        lyrics: The words that should be sung.
+        language: Their language, as Whisper names it: a code such as "zh", or a name such as "Japanese".
     """
 
     audio: Tensor
@@ -28,12 +30,17 @@ class Clip:
     name: str | None = None
     prompt: Tensor | None = None
     notes: Tensor | None = None
+    lyrics: str | None = None
+    language: str | None = None
 
     def __post_init__(self) -> None:
         for field in ("audio", "reference", "prompt"):
             waveform = getattr(self, field)
             if waveform is not None or field == "audio":
                 _check_waveform(field, waveform)
+        for field in ("lyrics", "language"):
+            if not isinstance(text := getattr(self, field), str | None):
+                raise HookError(f"Clip.{field} must be a string, not {type(text).__name__}.")
         if self.sample_rate != int(self.sample_rate) or self.sample_rate <= 0:
             raise HookError(f"Clip.sample_rate must be a positive whole number, not {self.sample_rate!r}.")
         object.__setattr__(self, "sample_rate", int(self.sample_rate))

@@ -1,15 +1,19 @@
-"""A clip at a glance: the mel spectrograms on one scale, above the pitch curves and the score."""
+"""A clip at a glance: the mel spectrograms on one scale, above the pitch curves, notes and lyrics."""
 
 import math
-from typing import TYPE_CHECKING
+import textwrap
+import unicodedata
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_vocal.audio.clip import Clip
+from lightning_vocal.audio.f0 import Tracker, estimate_pitch
 from lightning_vocal.audio.mel import MelSpec
-from lightning_vocal.audio.pitch import track_pitch
+from lightning_vocal.audio.pitch import F0_RANGE
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.axes import Axes
@@ -21,25 +25,71 @@ _RANGE_DB = 80
 _QUIETEST_TOP_DB = -60  # so that silence is drawn black
 _HOP_SECONDS = 0.01
 _MAX_FRAMES = 3000  # three a pixel: a long clip gets a longer hop
+_LINE_CHARACTERS, _MAX_LINES = 105, 3
 
 
-def draw(clip: Clip) -> "Figure":
-    """Draw without pyplot, so that no backend is chosen and no figure is left open."""
+def draw(
+    clip: Clip,
+    *,
+    tracker: Tracker = None,
+    hop_seconds: float = 0.01,
+    f0_range: tuple[float, float] = F0_RANGE,
+    semitones: float = 0,
+) -> "Figure":
+    """Draw without pyplot, so that no backend is chosen and no figure is left open.
+
+    The options are `PitchAccuracy`'s: `semitones` moves the reference's pitch and the notes.
+    """
     from matplotlib.figure import Figure
 
     waveforms = {"generated": clip.audio} | ({} if clip.reference is None else {"reference": clip.reference})
     seconds = max(map(len, waveforms.values())) / clip.sample_rate
-    hop_seconds = max(_HOP_SECONDS, seconds / _MAX_FRAMES)
+    hop = max(_HOP_SECONDS, seconds / _MAX_FRAMES)
+    lyrics = _lines(clip.lyrics or "")
 
-    figure = Figure(figsize=(10, 2.9 + 1.9 * len(waveforms)), dpi=100, layout="constrained")
+    height = 2.9 + 1.9 * len(waveforms) + 0.2 * len(lyrics)
+    figure = Figure(figsize=(10, height), dpi=100, layout="constrained")
     *mel_axes, pitch_axes = figure.subplots(
         len(waveforms) + 1, sharex=True, height_ratios=[*[1] * len(waveforms), 1.2]
     )
-    _draw_mels(mel_axes, waveforms, clip.sample_rate, hop_seconds)
-    _draw_pitch(pitch_axes, waveforms, clip, hop_seconds)
+    _draw_mels(mel_axes, waveforms, clip.sample_rate, hop)
+    hop = hop_seconds if callable(tracker) else hop  # a function has a hop of its own
+    curves = {
+        role: estimate_pitch(waveform, clip.sample_rate, hop, tracker=tracker, f0_range=f0_range).numpy()
+        for role, waveform in waveforms.items()
+    }
+    _draw_pitch(pitch_axes, curves, hop, clip.notes, semitones)
     pitch_axes.set(xlim=(0, seconds), xlabel="seconds")
-    mel_axes[0].set_title((clip.name or "")[-100:], loc="left", fontsize=11, parse_math=False, usetex=False)
+    _write(mel_axes[0].set_title, (clip.name or "")[-100:], loc="left")
+    if lyrics:
+        _write(figure.supxlabel, "\n".join(lyrics))
     return figure
+
+
+def _lines(lyrics: str) -> list[str]:
+    """The first lines of the lyrics, wrapped. Chinese and Japanese characters are twice as wide."""
+    wide = sum(unicodedata.east_asian_width(char) == "W" for char in lyrics) / max(len(lyrics), 1)
+    width = int(_LINE_CHARACTERS / (1 + wide))
+    return textwrap.wrap(" ".join(lyrics.split()), width, max_lines=_MAX_LINES, placeholder="…")
+
+
+def _write(place: Callable[..., Any], text: str, **options: Any) -> None:
+    """Place users' text: never as TeX, and in whatever installed fonts have its letters."""
+    from matplotlib import font_manager
+
+    missing, families = set(map(ord, text)) - {ord("\n")}, []
+    fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: font.name != "DejaVu Sans")
+    for font in fonts:
+        if not missing:
+            break
+        if font.style != "normal" or font.weight not in (400, 500) or "Last Resort" in font.name:
+            continue
+        if found := set(filter(font_manager.get_font(font.fname).get_char_index, missing)):
+            missing -= found
+            families.append(font.name)
+    shown = text.translate(dict.fromkeys(missing, "□"))  # or Matplotlib warns of each one at every step
+    families = list(dict.fromkeys(["DejaVu Sans", *families]))
+    place(shown, fontfamily=families, fontsize=11, parse_math=False, usetex=False, **options)
 
 
 def to_pixels(figure: "Figure") -> np.ndarray:
@@ -88,19 +138,20 @@ def _mel(hertz: float) -> float:
     return math.log1p(hertz / 700)
 
 
-def _draw_pitch(axes: "Axes", waveforms: dict[str, Tensor], clip: Clip, hop_seconds: float) -> None:
-    shown = [np.empty(0)]
-    if clip.notes is not None and len(notes := clip.notes[clip.notes[:, 2] > 0].numpy()):  # 0 is a rest
-        starts, ends, pitches = notes.T
-        axes.barh(
-            pitches, ends - starts, 1, starts, color=_COLOURS["score"], edgecolor="white", label="score"
-        )
+def _draw_pitch(
+    axes: "Axes", curves: dict[str, np.ndarray], hop_seconds: float, notes: Tensor | None, semitones: float
+) -> None:
+    shown, moved = [np.empty(0)], f" {semitones:+g}" if semitones else ""
+    if notes is not None and len(sung := notes[notes[:, 2] > 0].numpy()):  # 0 is a rest
+        starts, ends, pitches = (sung + np.array([0, 0, semitones])).T
+        style = {"color": _COLOURS["score"], "edgecolor": "white", "label": f"score{moved}"}
+        axes.barh(pitches, ends - starts, 1, starts, **style)  # type: ignore[arg-type]
         shown.append(pitches)
-    for role, waveform in reversed(waveforms.items()):
-        f0 = track_pitch(waveform, clip.sample_rate, hop_seconds).numpy()
-        midi = 69 + 12 * np.log2(np.where(f0 > 0, f0, np.nan) / 440)
-        label = role if f0.any() else f"{role} (unvoiced)"
-        width = 2.6 if role == "reference" else 1.3
+    for role, f0 in reversed(curves.items()):
+        is_target = role == "reference"
+        midi = 69 + 12 * np.log2(np.where(f0 > 0, f0, np.nan) / 440) + semitones * is_target
+        label = role + (moved * is_target if f0.any() else " (unvoiced)")
+        width = 2.6 if is_target else 1.3
         axes.plot(np.arange(len(f0)) * hop_seconds, midi, color=_COLOURS[role], linewidth=width, label=label)
         if f0.any():
             shown.append(np.nanpercentile(midi, [1, 99]))  # a stray frame should not flatten the melody

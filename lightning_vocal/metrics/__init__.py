@@ -1,15 +1,19 @@
 """Scores for generated singing."""
 
-from lightning_vocal.metrics.base import ClipMetric
+from lightning_vocal.metrics.base import ClipMetric, Row, Weighted, numbers, scored
+from lightning_vocal.metrics.cache import forget_references
 from lightning_vocal.metrics.duration import Duration
 from lightning_vocal.metrics.mcd import MelCepstralDistortion
 from lightning_vocal.metrics.models import FromTorchMetrics, NoReference
-from lightning_vocal.metrics.pitch import PitchAccuracy
+from lightning_vocal.metrics.pesq import PESQ
+from lightning_vocal.metrics.pitch import PitchAccuracy, drawing_options
 from lightning_vocal.metrics.spectral import MelDistance, MultiResolutionSTFT
 from lightning_vocal.metrics.voice import SingerSimilarity, VoiceActivity
 from lightning_vocal.metrics.waveforms import MAX_TRIM_SECONDS, LengthWarning, lengths_differ
+from lightning_vocal.metrics.whole_set import State, computed, scores_whole_set, updated
 
 __all__ = [
+    "PESQ",
     "ClipMetric",
     "Duration",
     "FromTorchMetrics",
@@ -20,4 +24,5 @@ __all__ = [
     "PitchAccuracy",
     "SingerSimilarity",
     "VoiceActivity",
+    "Weighted",
 ]

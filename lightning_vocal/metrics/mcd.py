@@ -1,7 +1,6 @@
 """Mel-cepstral distortion, on the features that ESPnet takes from SPTK."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import require_choice
-from lightning_vocal.metrics.base import ClipMetric
+from lightning_vocal.metrics.base import Row
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import Align, Scores, common_length, in_float32
+from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
 
 _ORDER_AND_ALPHA = {
     16000: (23, 0.42),
@@ -28,7 +27,7 @@ _CONVERGED = 1e-3  # the relative change of a frame's residual power at which SP
 _BLOCK_FRAMES = 256  # on the CPU, where they should stay in its cache
 
 
-class MelCepstralDistortion(ClipMetric):
+class MelCepstralDistortion(Float32Metric):
     """`mcd`: the mean distance in dB between the mel-cepstra of a clip and of its reference.
 
     Args:
@@ -43,11 +42,7 @@ class MelCepstralDistortion(ClipMetric):
         self.align = align
         self._references = ReferenceCache()
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
+    def _score(self, clip: Clip) -> Row:
         name, first = ("mcd_c0", 0) if self.include_c0 else ("mcd", 1)
         if clip.reference is None or (self.align == "none" and not common_length(clip, name)):
             return {}

@@ -3,21 +3,24 @@
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_vocal.audio import Clip, resample
-from lightning_vocal.errors import UsageError
-from lightning_vocal.metrics.base import ClipMetric
+from lightning_vocal.errors import HookError, UsageError
+from lightning_vocal.metrics.base import Row, defined
 from lightning_vocal.metrics.cache import ReferenceCache
-from lightning_vocal.metrics.waveforms import Scores, common_length, in_float32
+from lightning_vocal.metrics.waveforms import Float32Metric, common_length
+
+_MAX_VALUES = 16
 
 
-class ModelMetric(ClipMetric):
+class ModelMetric(Float32Metric):
     """A metric whose model is no submodule, so it is never trained, sharded, cast, saved or pickled."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -52,47 +55,56 @@ class NoReference(ModelMetric):
 
     Args:
         factory: Called with no arguments when the metric loads. It returns a callable that maps a
-            `(1, samples)` tensor to one number. A `Module` is moved to the device and put in eval mode.
+            `(1, samples)` tensor to one number, or to several in a dict, a tuple or a tensor. A `Module` is
+            moved to the device and put in eval mode.
         sample_rate: The rate that the predictor takes; clips are resampled to it.
-        name: Names the scores.
+        name: Names the scores. Several are named `<name>_<key>`, or `<name>_0`, `<name>_1` and so on.
+        higher_is_better: Which way a table of results ranks them; None for neither.
     """
 
-    def __init__(self, factory: Callable[[], Any], sample_rate: int, name: str, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        factory: Callable[[], Any],
+        sample_rate: int,
+        name: str,
+        *,
+        higher_is_better: bool | None = True,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         if isinstance(factory, torch.nn.Module) or not callable(factory):
             raise UsageError(
                 f"factory must be a function that builds the model, not {type(factory).__name__}."
             )
         self.factory, self.sample_rate, self.name = factory, sample_rate, name
+        vars(self)["higher_is_better"] = higher_is_better  # Metric lets only a class set it
         self._references = ReferenceCache()
+        self._names: dict[str, None] = {}  # in the order of the values that `_predict` returns
 
     def _build(self, device: torch.device) -> Any:
         predictor = self.factory()
         return predictor.to(device).eval() if isinstance(predictor, torch.nn.Module) else predictor
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
-        scores = {}
+    def _score(self, clip: Clip) -> Row:
+        found = {}
         if len(clip.audio):
-            scores[self.name] = self._predict(clip.audio, clip.sample_rate)
+            found[""] = self._predict(clip.audio, clip.sample_rate)
         if clip.reference is not None and len(clip.reference):
-            scores[f"{self.name}_reference"] = self._references.get(
-                self._predict, clip.reference, clip.sample_rate
-            )
-        return _defined(scores)
+            found["_reference"] = self._references.get(self._predict, clip.reference, clip.sample_rate)
+        return defined(
+            {
+                name + suffix: value
+                for suffix, values in found.items()
+                for name, value in zip(self._names, values.tolist(), strict=False)
+            }
+        )
 
     def _predict(self, audio: Tensor, sample_rate: int) -> Tensor:
         predictor, device = self._model(audio)
         audio = resample(audio, sample_rate, self.sample_rate).to(device, copy=True)  # it may work in place
-        value = torch.as_tensor(predictor(audio[None]), dtype=torch.float64)
-        if value.numel() != 1:
-            raise UsageError(
-                f"The {self.name} predictor must give one number, not shape {tuple(value.shape)}."
-            )
-        return value
+        values = _named(self.name, predictor(audio[None]))
+        self._names |= dict.fromkeys(values)
+        return torch.tensor([values.get(name, math.nan) for name in self._names], dtype=torch.float64)
 
 
 class FromTorchMetrics(ModelMetric):
@@ -112,6 +124,7 @@ class FromTorchMetrics(ModelMetric):
             raise UsageError(f"metric must be an instance of torchmetrics.Metric, not {metric!r}.")
         object.__setattr__(self, "metric", metric)  # past Module, which would make it a submodule
         self.sample_rate, self.name = sample_rate, name
+        vars(self)["higher_is_better"] = metric.higher_is_better
         self._compares = len(inspect.signature(metric.update).parameters) > 1
 
     def _build(self, device: torch.device) -> Metric:
@@ -119,11 +132,7 @@ class FromTorchMetrics(ModelMetric):
         metric.dist_sync_on_step = False  # ranks score different numbers of clips
         return metric
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
+    def _score(self, clip: Clip) -> Row:
         samples = common_length(clip, self.name) if self._compares else len(clip.audio)
         if samples == 0:
             return {}
@@ -135,13 +144,25 @@ class FromTorchMetrics(ModelMetric):
         value = metric(
             *(resample(w[:samples], clip.sample_rate, self.sample_rate).to(device) for w in waveforms)
         )
-        if not isinstance(value, Mapping):
-            values = torch.as_tensor(value).flatten()
-            if len(values) == 1:
-                return _defined({self.name: values})
-            value = dict(enumerate(values))
-        return _defined({f"{self.name}_{key}": part for key, part in value.items()})
+        return defined(_named(self.name, value))
 
 
-def _defined(scores: Mapping[str, Tensor]) -> dict[str, float]:
-    return {name: value.item() for name, value in scores.items() if not math.isnan(value.item())}
+def _named(name: str, output: Any) -> dict[str, float]:
+    """A model's one number or several, each under a name."""
+    if isinstance(output, tuple) and hasattr(output, "_asdict"):
+        output = output._asdict()
+    if isinstance(output, Mapping):
+        parts = dict(output)
+    elif isinstance(output, list | tuple):
+        parts = dict(enumerate(output))
+    elif isinstance(output, Tensor | np.ndarray):
+        parts = dict(enumerate(output.flatten().tolist()))
+    else:
+        return {name: float(output)}
+    if len(parts) > _MAX_VALUES:
+        raise HookError(f"{name} gave {len(parts)} values for one clip. Pool them over the frames.")
+    if len(parts) == 1 and not isinstance(output, Mapping):
+        return _named(name, parts[0])
+    return {
+        full: value for key, part in parts.items() for full, value in _named(f"{name}_{key}", part).items()
+    }

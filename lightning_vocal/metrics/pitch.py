@@ -1,62 +1,109 @@
 """How well a clip is in tune with its reference, and with its notes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import Clip, MelSpec, track_pitch
-from lightning_vocal.errors import UsageError, require_choice
-from lightning_vocal.metrics.base import ClipMetric
+from lightning_vocal.audio import (
+    F0_RANGE,
+    Clip,
+    MelSpec,
+    Tracker,
+    check_tracker,
+    estimate_pitch,
+    warn_at_range_edge,
+)
+from lightning_vocal.errors import UsageError, require, require_choice
+from lightning_vocal.metrics.base import Row
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import Align, Scores, common_length, in_float32
+from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
 
-_TOLERANCE_CENTS = 50
+TOLERANCE_CENTS = 50
 _ENVELOPE_BINS, _ENVELOPE_COEFFICIENTS = 40, 13
 _FLOOR_DB = 45  # below the peak; what is quieter is noise that two recordings do not share
 _LOUD_DB = 30  # below the peak; the average timbre is of the frames above it, so that silence cannot shift it
 
 
-class PitchAccuracy(ClipMetric):
-    """Compares the pitch of a clip with its reference's, and with `Clip.notes`.
+class PitchMetric(Float32Metric):
+    """A metric that tracks pitch, and whose target may be transposed."""
 
-    The scores are `pitch_accuracy`, `f0_rmse_cents`, `log_f0_rmse`, `f0_correlation`, `semitone_accuracy`,
-    `voicing_error` and `note_accuracy`.
-
-    Args:
-        tracker: Any `tracker(audio, sample_rate)` that maps `(samples,)` to `(frames,)` in Hz, a tensor or
-            an array, with 0 or NaN where unvoiced. By default `track_pitch`.
-        hop_seconds: The time between the tracker's frames.
-        align: "dtw" pairs frames by how they sound, whatever their pitch; "none" pairs them by time.
-    """
-
-    tracker: Callable[[Tensor, int], Any] | None
+    tracker: Tracker
 
     def __init__(
         self,
-        tracker: Callable[[Tensor, int], Any] | None = None,
-        hop_seconds: float = 0.01,
-        align: Align = "dtw",
+        tracker: Tracker,
+        hop_seconds: float,
+        f0_range: tuple[float, float],
+        semitones: float,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if not hop_seconds > 0:
             raise UsageError(f"hop_seconds must be positive, not {hop_seconds}.")
+        require("semitones", semitones, abs(semitones) <= 48, "between -48 and 48")
+        check_tracker(tracker, f0_range)
         object.__setattr__(self, "tracker", tracker)  # a neural tracker must not become a submodule
-        self.hop_seconds = hop_seconds
+        self.hop_seconds, self.f0_range, self.semitones = hop_seconds, f0_range, semitones
+
+    def _track(self, audio: Tensor, sample_rate: int) -> Tensor:
+        return estimate_pitch(
+            audio, sample_rate, self.hop_seconds, tracker=self.tracker, f0_range=self.f0_range
+        )
+
+    def _check_range(self, f0: Tensor, subject: str) -> None:
+        if not callable(self.tracker):
+            warn_at_range_edge(f0, self.f0_range, subject)
+
+    def _target_notes(self, notes: Tensor) -> Tensor:
+        """Without the rests, and transposed."""
+        notes = notes[(notes[:, 2] > 0) & (notes[:, 1] > notes[:, 0])]
+        return notes + notes.new_tensor([0, 0, self.semitones])
+
+
+def drawing_options(metrics: Iterable[object]) -> dict[str, Any]:
+    """The arguments with which `draw` shows the pitch and the target that these metrics score."""
+    for metric in metrics:
+        if isinstance(metric, PitchMetric):
+            return {key: getattr(metric, key) for key in ("tracker", "hop_seconds", "f0_range", "semitones")}
+    return {}
+
+
+class PitchAccuracy(PitchMetric):
+    """Compares the pitch of a clip with its reference's, and with `Clip.notes`.
+
+    The scores are `pitch_accuracy`, `chroma_accuracy`, `f0_rmse_cents`, `log_f0_rmse`, `f0_correlation`,
+    `semitone_accuracy`, `voicing_error` and `note_accuracy`.
+
+    Args:
+        tracker: "builtin" (the default), "swift-f0", or any `tracker(audio, sample_rate)` that maps
+            `(samples,)` to `(frames,)` in Hz, a tensor or an array, with 0 or NaN where unvoiced.
+        hop_seconds: The time between the tracker's frames.
+        align: "dtw" pairs frames by how they sound, whatever their pitch; "none" pairs them by time.
+        f0_range: The lowest and highest pitch that a named tracker looks for, in Hz.
+        semitones: How far above the reference and the notes the clip was meant to be sung.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker = None,
+        hop_seconds: float = 0.01,
+        align: Align = "dtw",
+        *,
+        f0_range: tuple[float, float] = F0_RANGE,
+        semitones: float = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tracker, hop_seconds, f0_range, semitones, **kwargs)
         require_choice("align", align, ("dtw", "none"))
         self.align = align
         self._references = ReferenceCache()
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
+    def _score(self, clip: Clip) -> Row:
         compared = self.align == "dtw" or common_length(clip, "the pitch scores") > 0
         reference = clip.reference if compared else None
         if reference is None and clip.notes is None:
@@ -64,15 +111,21 @@ class PitchAccuracy(ClipMetric):
         generated = self._analyse(clip.audio, clip.sample_rate)
         ours = theirs = torch.arange(len(generated))
         scores = {}
-        if reference is not None:
-            target = self._references.get(self._analyse, reference, clip.sample_rate)
+        if reference is None:
+            self._check_range(generated[:, 0], clip.name or "a clip")
+        else:
+            analysed = self._references.get(self._analyse, reference, clip.sample_rate)
+            target = analysed[:, 0].cpu().double() * 2 ** (self.semitones / 12)
+            # The target, as it is the same at every step, where an untrained model's pitch is anywhere.
+            self._check_range(target, f"the reference of {clip.name or 'a clip'}")
             if self.align == "dtw":
-                ours, theirs = warping_path(generated[:, 1:], target[:, 1:])
+                ours, theirs = (each.cpu() for each in warping_path(generated[:, 1:], analysed[:, 1:]))
             else:
                 ours = theirs = ours[: len(target)]
-            scores = _pitch_scores(*(x.cpu() for x in (generated[ours, 0], target[theirs, 0], theirs)))
+            scores = _pitch_scores(generated[:, 0].cpu()[ours], target[theirs], theirs)
         if clip.notes is not None:
-            scores |= _note_scores(generated[ours, 0].cpu(), theirs.cpu(), clip.notes, self.hop_seconds)
+            notes = self._target_notes(clip.notes)
+            scores |= _note_scores(generated[:, 0].cpu()[ours], theirs, notes, self.hop_seconds)
         return scores
 
     def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
@@ -81,18 +134,6 @@ class PitchAccuracy(ClipMetric):
         if self.align == "none":
             return f0
         return torch.cat([f0, _envelope(audio, sample_rate, len(f0), self.hop_seconds)], dim=1)
-
-    def _track(self, audio: Tensor, sample_rate: int) -> Tensor:
-        if self.tracker is None:
-            return track_pitch(audio, sample_rate, self.hop_seconds)
-        f0 = torch.as_tensor(self.tracker(audio, sample_rate)).to(audio)
-        seconds = len(audio) / sample_rate
-        if f0.ndim != 1 or not len(f0) or abs(len(f0) * self.hop_seconds - seconds) > 0.1 + self.hop_seconds:
-            raise UsageError(
-                f"The tracker gave shape {tuple(f0.shape)} for {seconds:.2f} s. It must give (frames,), "
-                f"one every hop_seconds ({self.hop_seconds})."
-            )
-        return f0.nan_to_num(0, 0, 0).clamp_min(0)
 
 
 def _envelope(audio: Tensor, sample_rate: int, frames: int, hop_seconds: float) -> Tensor:
@@ -122,33 +163,32 @@ def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, float
     cents = 1200 * (f0[both] / target[both]).log2()
     scores = {}
     if target_voiced.any():
-        scores["pitch_accuracy"] = (
-            weights[both][cents.abs() < _TOLERANCE_CENTS].sum() / weights[target_voiced].sum()
-        )
+        within_octave = (cents + 600) % 1200 - 600
+        for name, error in (("pitch_accuracy", cents), ("chroma_accuracy", within_octave)):
+            scores[name] = weights[both][error.abs() < TOLERANCE_CENTS].sum() / weights[target_voiced].sum()
     if both.any():
         scores["f0_rmse_cents"] = cents.square().mean().sqrt()
         scores["log_f0_rmse"] = scores["f0_rmse_cents"] * math.log(2) / 1200
         if all(track[both].max() > track[both].min() for track in (f0, target)):
             scores["f0_correlation"] = torch.stack([f0[both], target[both]]).corrcoef()[0, 1]
     # An unvoiced frame is MIDI note minus infinity, so it matches only another unvoiced frame.
-    scores["semitone_accuracy"] = (_midi(f0).round() == _midi(target).round()).double().mean()
+    scores["semitone_accuracy"] = (to_midi(f0).round() == to_midi(target).round()).double().mean()
     scores["voicing_error"] = (voiced != target_voiced).double().mean()
     return {name: value.item() for name, value in scores.items()}
 
 
 def _note_scores(f0: Tensor, frames: Tensor, notes: Tensor, hop_seconds: float) -> dict[str, float]:
     """Score `f0 (pairs,)`, sung at the rising `frames (pairs,)` of the notes' own time."""
-    notes = notes[(notes[:, 2] > 0) & (notes[:, 1] > notes[:, 0])]  # without the rests
     if not len(notes):
         return {}
-    midi, weights = _midi(f0.double()), _weights(frames)
+    midi, weights = to_midi(f0.double()), _weights(frames)
     spans = torch.searchsorted(frames.double() * hop_seconds, notes[:, :2].contiguous()).tolist()
     hits = 0
     for (first, end), pitch in zip(spans, notes[:, 2].tolist(), strict=True):
         during = slice(first, max(end, first + 1))
         voiced = f0[during] > 0
         if voiced.any() and 2 * weights[during][voiced].sum() >= weights[during].sum():
-            hits += abs(midi[during][voiced].quantile(0.5).item() - pitch) * 100 < _TOLERANCE_CENTS
+            hits += abs(midi[during][voiced].quantile(0.5).item() - pitch) * 100 < TOLERANCE_CENTS
     return {"note_accuracy": hits / len(notes)}
 
 
@@ -157,5 +197,5 @@ def _weights(frames: Tensor) -> Tensor:
     return 1 / frames.bincount()[frames].double()
 
 
-def _midi(f0: Tensor) -> Tensor:
+def to_midi(f0: Tensor) -> Tensor:
     return 69 + 12 * (f0 / 440).log2()

@@ -1,7 +1,6 @@
 """Distances between spectrograms, frame by frame."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import Clip, MelSpec, resample
-from lightning_vocal.metrics.base import ClipMetric
+from lightning_vocal.errors import require_choice
+from lightning_vocal.metrics.base import Row
 from lightning_vocal.metrics.cache import ReferenceCache
-from lightning_vocal.metrics.waveforms import Scores, common_length, in_float32
+from lightning_vocal.metrics.dtw import warping_path
+from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
 
 _RESOLUTIONS = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))  # n_fft, hop and window, in samples
 _BLOCK_FRAMES = 1024
@@ -24,44 +25,42 @@ def mel_spec_for(sample_rate: int) -> MelSpec:
     return MelSpec(sample_rate, n_fft, n_fft, n_fft // 4, f_max=min(16000.0, sample_rate / 2))
 
 
-class MelDistance(ClipMetric):
+class MelDistance(Float32Metric):
     """`mel_l1`: the mean absolute difference of the natural-log mel spectrograms, floored at 1e-5.
 
     Args:
         mel_spec: The spectrogram, to whose rate clips are resampled; its log base and floor are not used.
             By default 128 bins from 40 Hz to at most 16 kHz, at each clip's own rate.
+        align: "none" pairs frames by time; "dtw" by the least distance, so clips of any length are scored.
     """
 
-    def __init__(self, mel_spec: MelSpec | None = None, **kwargs: Any) -> None:
+    def __init__(self, mel_spec: MelSpec | None = None, align: Align = "none", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.mel_spec = mel_spec and replace(mel_spec, log_base="e", floor=1e-5)
+        require_choice("align", align, ("dtw", "none"))
+        self.align = align
         self._references = ReferenceCache()
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
-        samples = common_length(clip, "mel_l1")
+    def _score(self, clip: Clip) -> Row:
+        samples = None if self.align == "dtw" else common_length(clip, "mel_l1")
         if clip.reference is None or samples == 0:
             return {}
-        reference = self._references.get(self._mel, clip.reference[:samples], clip.sample_rate)
-        distance = (self._mel(clip.audio[:samples], clip.sample_rate) - reference).abs()
-        return {"mel_l1": distance.mean(dtype=torch.float64).item()} if distance.numel() else {}
+        reference = self._references.get(self._mel, clip.reference[:samples], clip.sample_rate).T
+        generated = self._mel(clip.audio[:samples], clip.sample_rate).T
+        if not len(generated) or not len(reference):
+            return {}
+        ours, theirs = warping_path(generated, reference) if self.align == "dtw" else (slice(None),) * 2
+        return {"mel_l1": (generated[ours] - reference[theirs]).abs().mean(dtype=torch.float64).item()}
 
     def _mel(self, audio: Tensor, sample_rate: int) -> Tensor:
         spec = self.mel_spec or mel_spec_for(sample_rate)
         return spec(resample(audio, sample_rate, spec.sample_rate))
 
 
-class MultiResolutionSTFT(ClipMetric):
+class MultiResolutionSTFT(Float32Metric):
     """`mstft`: spectral convergence plus log-magnitude distance, at auraloss's three resolutions."""
 
-    @in_float32
-    def score(self, clips: Sequence[Clip]) -> Scores:
-        return [self._score(clip) for clip in clips]
-
-    def _score(self, clip: Clip) -> dict[str, float]:
+    def _score(self, clip: Clip) -> Row:
         samples = common_length(clip, "mstft")
         if clip.reference is None or samples <= max(n_fft for n_fft, _, _ in _RESOLUTIONS) // 2:
             return {}

@@ -1,7 +1,8 @@
 """What the bundled metrics do to a clip before they compare it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Literal, TypeVar
@@ -10,6 +11,7 @@ import torch
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import UsageError
+from lightning_vocal.metrics.base import ClipMetric, Row, has_float64
 
 Align = Literal["dtw", "none"]
 Scores = list[dict[str, float]]
@@ -20,6 +22,29 @@ MAX_TRIM_SECONDS = 0.1
 
 class LengthWarning(UserWarning):
     """A clip and its reference differ too much in length to be compared frame by frame."""
+
+
+class Float32Metric(ClipMetric):
+    """Scores without gradients or autocast, on finite float32 clips, each on one device that has float64.
+
+    A subclass writes `_score` for one clip, or `_score_batch` if it gains by taking them together.
+    """
+
+    def score(self, clips: Sequence[Clip]) -> Sequence[Row]:
+        with in_full_precision(clips) as prepared:
+            return self._score_batch(prepared)
+
+    def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Row]:
+        return [self._score(clip) for clip in clips]
+
+    def _score(self, clip: Clip) -> Row:
+        raise NotImplementedError
+
+
+@contextmanager
+def in_full_precision(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield [_prepared(clip) for clip in clips]
 
 
 def in_float32(score: Callable[[_Self, Sequence[Clip]], Scores]) -> Callable[[_Self, Sequence[Clip]], Scores]:
@@ -34,7 +59,7 @@ def in_float32(score: Callable[[_Self, Sequence[Clip]], Scores]) -> Callable[[_S
 
 
 def _prepared(clip: Clip) -> Clip:
-    device = torch.device("cpu") if clip.audio.is_mps else clip.audio.device  # MPS has no float64
+    device = clip.audio.device if has_float64(clip.audio.device) else torch.device("cpu")
     waveforms = {}
     for field in ("audio", "reference", "prompt"):
         if (waveform := getattr(clip, field)) is not None:

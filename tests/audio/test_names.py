@@ -46,7 +46,7 @@ def test_a_table_keeps_names_as_text_and_numbers_as_numbers():
             {"name": "@a"},
         ],
     )
-    with Path("t.csv").open(encoding="utf-8", newline="") as file:
+    with Path("t.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file)) == [
             ["name", "x", "y"], ["'=1+1", "-1.5", ""], ['歌,"\n', "", "2"],
             ["''=1+1", "", ""], ["'@a", "", ""],

@@ -32,7 +32,7 @@ def constant(batch, **fields):
 
 
 def table(folder="out/step_0"):
-    return list(csv.DictReader(Path(folder, "scores.csv").read_text(encoding="utf-8").splitlines()))
+    return list(csv.DictReader(Path(folder, "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
 
 
 def run(module, loaders=None, **options):

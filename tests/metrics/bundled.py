@@ -18,7 +18,12 @@ FRAME_WISE = {
     "mcd_c0 by time": partial(MelCepstralDistortion, include_c0=True, align="none"),
     "pitch by time": partial(PitchAccuracy, align="none"),
 }
-METRICS = FRAME_WISE | {"mcd": MelCepstralDistortion, "pitch": PitchAccuracy, "duration": Duration}
+METRICS = FRAME_WISE | {
+    "mel warped": partial(MelDistance, align="dtw"),
+    "mcd": MelCepstralDistortion,
+    "pitch": PitchAccuracy,
+    "duration": Duration,
+}
 
 
 def take(melody, rate=16000):

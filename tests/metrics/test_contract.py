@@ -28,7 +28,7 @@ from tests.metrics.bundled import FRAME_WISE, METRICS, take
 from tests.metrics.sounds import sing
 from tests.ranks import run_ranks
 
-HIGHEST_IS_ONE = {"pitch_accuracy", "f0_correlation", "semitone_accuracy"}
+HIGHEST_IS_ONE = {"pitch_accuracy", "chroma_accuracy", "f0_correlation", "semitone_accuracy"}
 
 every_metric = pytest.mark.parametrize("build", METRICS.values(), ids=METRICS)
 seeded = settings(derandomize=True, deadline=None, max_examples=8, database=None)

@@ -1,3 +1,4 @@
+import collections
 import gc
 import math
 import pickle
@@ -61,9 +62,28 @@ def test_a_predictor_gets_its_rate_and_scores_each_reference_once():
     metric.unload()
 
 
-def test_a_predictor_that_is_not_one_number_is_explained():
-    clips = [Clip(torch.ones(5), 8000)]
-    with pytest.raises(ValueError, match=r"mos predictor must give one number, not shape \(1, 5\)"):
+Axes = collections.namedtuple("Axes", ["sig", "bak"])
+
+
+@pytest.mark.parametrize(
+    ("predict", "names"),
+    [
+        (lambda audio: {"sig": audio.sum(), "bak": np.float32(7)}, ["mos_sig", "mos_bak"]),
+        (lambda audio: [{"sig": audio.sum().item(), "bak": 7}], ["mos_sig", "mos_bak"]),
+        (lambda audio: Axes(audio.sum(1), 7), ["mos_sig", "mos_bak"]),
+        (lambda audio: torch.tensor([[audio.sum(), 7]]), ["mos_0", "mos_1"]),
+        (lambda audio: (audio.sum(), np.array([7.0])), ["mos_0", "mos_1"]),
+    ],
+)
+def test_a_predictor_may_give_several_values(predict, names):
+    metric, clips = NoReference(lambda: predict, 8000, "mos"), [Clip(torch.ones(5), 8000, torch.ones(3))]
+    expected = dict(zip([*names, *(f"{name}_reference" for name in names)], [5, 7, 3, 7], strict=True))
+    assert metric.score(clips) == metric.score(clips) == [expected]
+
+
+def test_a_predictor_that_gives_a_value_for_each_frame_is_explained():
+    clips = [Clip(torch.ones(50), 8000)]
+    with pytest.raises(ValueError, match="mos gave 50 values for one clip"):
         NoReference(lambda: torch.abs, 8000, "mos").score(clips)
     with pytest.raises(TypeError, match="builds the model"):
         NoReference(torch.nn.Identity(), 8000, "mos")
@@ -133,7 +153,7 @@ def test_a_metric_may_take_no_reference_and_give_several_values():
 def test_every_metric_can_be_built_from_a_config_without_loading_anything():
     from jsonargparse import ArgumentParser
 
-    options = {name: {} for name in metrics.__all__ if name != "ClipMetric"} | {
+    options = {name: {} for name in metrics.__all__ if name not in ("ClipMetric", "Weighted")} | {
         "MelDistance": {"mel_spec": {"n_mels": 80}},
         "PitchAccuracy": {"tracker": "lightning_vocal.audio.track_pitch", "align": "none"},
         "NoReference": {"factory": f"{__name__}.build_length", "sample_rate": 8000, "name": "mos"},

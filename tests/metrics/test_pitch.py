@@ -25,7 +25,8 @@ def test_the_scores_equal_mir_evals_and_numpys(seed):
     random = np.random.default_rng(seed)
     midi = random.uniform(45, 80, 500)
     target = np.float32(hertz(midi) * (random.random(500) < 0.7)).astype(float)
-    f0 = np.float32(hertz(midi + random.normal(0, 0.6, 500)) * (random.random(500) < 0.8)).astype(float)
+    sung = midi + random.normal(0, 0.6, 500) + random.choice([0, 0, 12, -24], 500)
+    f0 = np.float32(hertz(sung) * (random.random(500) < 0.8)).astype(float)
     times, voiced, both = np.arange(500) / 100, (target > 0).mean(), (f0 > 0) & (target > 0)
     oracle = evaluate(times, target, times, f0)
     names = [[librosa.hz_to_note(hz) if hz else "rest" for hz in track] for track in (f0, target)]
@@ -33,6 +34,7 @@ def test_the_scores_equal_mir_evals_and_numpys(seed):
     assert score_tracks(f0, target) == pytest.approx(
         {
             "pitch_accuracy": oracle["Raw Pitch Accuracy"],
+            "chroma_accuracy": oracle["Raw Chroma Accuracy"],
             "voicing_error": (1 - oracle["Voicing Recall"]) * voiced
             + oracle["Voicing False Alarm"] * (1 - voiced),
             "f0_rmse_cents": np.sqrt(np.mean((1200 * log_error / np.log(2)) ** 2)),

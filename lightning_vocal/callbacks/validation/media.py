@@ -7,12 +7,14 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from lightning_vocal.audio import Clip, draw, to_pixels
+from lightning_vocal.metrics import ClipMetric, drawing_options
 
 
 class MediaLog:
     """Logs clips as `<tag>/generated`, `/reference`, `/prompt` and `/figure`."""
 
-    def __init__(self, loggers: Iterable[Logger]) -> None:
+    def __init__(self, loggers: Iterable[Logger], metrics: Iterable[ClipMetric] = ()) -> None:
+        self._drawing = drawing_options(metrics)
         self.loggers = [logger for logger in loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
         self._digests: dict[str, bytes] = {}
 
@@ -25,7 +27,7 @@ class MediaLog:
             if self._digests.get(key) != digest:  # the same recording at every step would only fill the log
                 self._log_audio(key, waveform, clip.sample_rate, step)
                 self._digests[key] = digest
-        pixels = to_pixels(draw(clip))
+        pixels = to_pixels(draw(clip, **self._drawing))
         for logger in self.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_image(f"{tag}/figure", [pixels], step=step)

@@ -1,10 +1,13 @@
 """What all ranks' clips add up to: their names, the values to log, and what went wrong."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from lightning_vocal.callbacks.validation.sampling import Result
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_vocal.callbacks.validation.sampling import Result, Sampling, States
 from lightning_vocal.means import WeightedMeans
+from lightning_vocal.metrics import computed, numbers
 
 _NAMES_SHOWN = 8
 _CAUSES_SHOWN = 5
@@ -28,12 +31,32 @@ def audio_values(results: list[Result]) -> dict[str, float]:
     """The counts, and each score's mean over the clips that have it, by the key to log them under."""
     scores = WeightedMeans()
     for result in results:
-        for name, score in result.scores.items():
-            scores.add(name, score)
+        for name, score, weight in numbers(result.scores):
+            scores.add(name, score, weight)
     return scores.means() | {
         "audio/clips": sum(result.made for result in results),
         "audio/failed": sum(bool(result.errors) for result in results),
     }
+
+
+def pass_values(
+    sampling: Sampling, results: list[Result], states: Sequence[States], loaders: int
+) -> tuple[dict[str, float], list[dict[str, float]]]:
+    """What to log for all loaders together, and for each if there are several. `states` are all replicas'."""
+
+    def values(chosen: Sequence[int]) -> dict[str, float]:
+        found = audio_values([result for result in results if result.item.loader in chosen])
+        for place, metric in enumerate(sampling.metrics):
+            parts = [own[place, loader] for own in states for loader in chosen if (place, loader) in own]
+            try:
+                found |= computed(metric, parts)
+            except Exception as error:  # every rank has the same states, so all fail together
+                if sampling.strict:
+                    raise
+                rank_zero_warn(f"SVSValidation: {type(metric).__name__}.compute failed with {error!r}")
+        return found
+
+    return values(range(loaders)), [values([loader]) for loader in range(loaders) if loaders > 1]
 
 
 def failure_warnings(results: list[Result], retries: Iterable[list[str]]) -> list[str]:

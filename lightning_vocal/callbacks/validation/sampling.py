@@ -1,7 +1,6 @@
 """One rank's part of the audio pass: make each batch of clips, score it, write it, and let it go."""
 
 import gc
-import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,9 @@ from lightning_vocal.callbacks.validation.eval_set import Item, Job
 from lightning_vocal.compat import batch_to_device
 from lightning_vocal.distributed import forget_forwards, reseed
 from lightning_vocal.errors import HookError, UsageError
-from lightning_vocal.metrics import ClipMetric
+from lightning_vocal.metrics import ClipMetric, State, scored, scores_whole_set, updated
+
+States = dict[tuple[int, int], State]  # of the metrics of the whole set, by their place and the loader's
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Result:
     item: Item
     name: str
     made: bool = False
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, float | str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
 
@@ -43,6 +44,7 @@ class Sampling:
     results: list[Result] = field(default_factory=list)
     logged: list[tuple[Item, Clip]] = field(default_factory=list)
     retries: list[str] = field(default_factory=list)  # why a batch was made again, item by item
+    states: States = field(default_factory=dict)
     _arguments: dict[str, Any] = field(default_factory=dict)  # the decoder, while it exists
     _unloaded: dict[int, list[str]] = field(default_factory=dict)  # by a metric's id, why it has no model
 
@@ -77,8 +79,8 @@ class Sampling:
             with self._attempt("synthesize", result.errors, [result]):
                 made.append((result, _checked(clip, result.name)))
                 result.made = True
-        for metric in self.metrics if made else ():
-            self._score(metric, made)
+        for place in range(len(self.metrics)) if made else ():
+            self._score(place, made)
         for result, clip in made:
             if self.write:
                 with self._attempt("writing", result.errors, [result]):
@@ -108,24 +110,27 @@ class Sampling:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
         return clips
 
-    def _score(self, metric: ClipMetric, made: list[tuple[Result, Clip]]) -> None:
+    def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:
+        metric = self.metrics[place]
         name, results = type(metric).__name__, [result for result, _ in made]
         errors = list(self._unloaded[id(metric)])
         if not errors:
             with self._attempt(name, errors, results):
-                rows = metric.score([clip for _, clip in made])
-                if len(rows) != len(made):
-                    raise HookError(f"{name}.score gave {len(rows)} results for {len(made)} clips.")
-                defined = [{k: float(v) for k, v in row.items() if not math.isnan(v)} for row in rows]
-                for result, row in zip(results, defined, strict=True):
+                clips = [clip for _, clip in made]
+                rows = scored(metric, clips)
+                for result, row in zip(results, rows, strict=True):
                     if taken := row.keys() & {"name", "error", *result.scores}:
                         raise HookError(
                             f"{name} gives the score {min(taken)!r}, a name that is already taken."
                         )
+                if scores_whole_set(metric):
+                    key = place, results[0].item.loader
+                    self.states[key] = updated(metric, self.states.get(key), clips)
+                for result, row in zip(results, rows, strict=True):
                     result.scores |= row
         if errors and len(made) > 1:
             for pair in made:
-                self._score(metric, [pair])
+                self._score(place, [pair])
         else:
             results[0].errors += errors
 
@@ -148,6 +153,8 @@ class Sampling:
                     f"{type(metric).__name__}.load", self._unloaded.setdefault(id(metric), [])
                 ):
                     metric.load(device)
+                    if scores_whole_set(metric):
+                        metric.to(device)
             yield no_decoder
 
     @contextmanager
