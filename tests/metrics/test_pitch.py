@@ -50,6 +50,7 @@ def test_undefined_scores_are_left_out():
     assert score_tracks([220, 0], [0, 0]) == {"semitone_accuracy": 0.5, "voicing_error": 0.5}
     assert score_tracks([0, 0], [220, 0]) == {
         "pitch_accuracy": 0,
+        "chroma_accuracy": 0,
         "semitone_accuracy": 0.5,
         "voicing_error": 0.5,
     }
