@@ -1,0 +1,120 @@
+"""Whether the words can be understood."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_vocal.audio import Clip
+from lightning_vocal.errors import import_extra
+from lightning_vocal.metrics.base import Row, Weighted
+from lightning_vocal.metrics.cache import ReferenceCache, Sound
+from lightning_vocal.metrics.models import ModelMetric
+from lightning_vocal.metrics.text import units
+from lightning_vocal.metrics.whisper import WHISPER_SOURCE, Whisper, load_whisper
+
+
+class LyricsError(ModelMetric):
+    """`lyrics_error`: the error rate of Whisper's transcript against `Clip.lyrics`. Needs the `lyrics` extra.
+
+    It counts words, or characters where the script has no spaces, and its mean is all clips' edits over
+    their total length. Whisper mishears real singers too, so read it beside `lyrics_error_reference`, the
+    reference's own rate. A clip without lyrics is compared with its reference's transcript, with a warning.
+
+    The text columns are `transcript`, `transcript_reference`, `language`, and `lyrics_source`, which says
+    what the clip was compared with.
+
+    Args:
+        model: A Whisper model that transformers can load: a hub name or a folder.
+        language: That of clips which name none. By default it is detected in the reference, or else the clip.
+    """
+
+    def __init__(
+        self, model: str | Path = WHISPER_SOURCE, language: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        for module in ("regex", "opencc", "unicode_rbnf", "rapidfuzz"):
+            import_extra(module, "lyrics")
+        self.model, self.language = model, language
+        self._references = ReferenceCache()
+
+    def _build(self, device: torch.device) -> Whisper:
+        whisper = load_whisper(self.model, device)
+        if self.language:
+            whisper.language_code(self.language)
+        return whisper
+
+    def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Row]:
+        chosen = {
+            index: clip for index, clip in enumerate(clips) if clip.lyrics or clip.reference is not None
+        }
+        if not chosen:
+            return [{} for _ in clips]
+        whisper, _ = self._model(clips[0].audio)
+        languages = {
+            index: whisper.language_code(named) if (named := clip.language or self.language) else None
+            for index, clip in chosen.items()
+        }
+        references = self._transcribe_references(whisper, chosen, languages)
+        languages |= {index: language for index, (language, _) in references.items()}
+        sounds = [(clip.audio, clip.sample_rate) for clip in chosen.values()]
+        rows = {
+            index: _row(chosen[index].lyrics, *heard, references[index][1] if index in references else None)
+            for index, heard in zip(chosen, whisper.transcribe(sounds, list(languages.values())), strict=True)
+        }
+        return [rows.get(index, {}) for index in range(len(clips))]
+
+    def _transcribe_references(
+        self, whisper: Whisper, clips: dict[int, Clip], languages: dict[int, str | None]
+    ) -> dict[int, Sequence[str]]:
+        """The language and the text of each reference. The cache holds tensors, so they go in as bytes."""
+
+        def transcribe(language: str | None, sounds: list[Sound]) -> list[Tensor]:
+            heard = whisper.transcribe(sounds, [language] * len(sounds))
+            return [torch.tensor(list(" ".join(pair).encode()), dtype=torch.uint8) for pair in heard]
+
+        groups: dict[str | None, dict[int, Sound]] = defaultdict(dict)
+        for index, clip in clips.items():
+            if clip.reference is not None:
+                groups[languages[index]][index] = clip.reference, clip.sample_rate
+        return {
+            index: bytes(packed.tolist()).decode().split(" ", 1)
+            for language, sounds in groups.items()
+            for index, packed in zip(
+                sounds,
+                self._references.get_many(partial(transcribe, language), list(sounds.values()), language),
+                strict=True,
+            )
+        }
+
+
+def _row(lyrics: str | None, language: str, transcript: str, of_reference: str | None) -> Row:
+    row: dict[str, float | str] = {"transcript": transcript, "language": language, "lyrics_source": "lyrics"}
+    if not lyrics or lyrics.isspace():
+        warnings.warn(
+            "Clips without written lyrics are compared with Whisper's transcript of their reference, so their "
+            "lyrics_error_reference is 0 by definition.",
+            stacklevel=2,
+        )
+        lyrics, row["lyrics_source"] = of_reference or "", "reference's transcript"
+    for suffix, text in (("", transcript), ("_reference", of_reference)):
+        if text is not None:
+            row[f"transcript{suffix}"] = text
+            if (rate := error_rate(lyrics, text, language)) is not None:
+                row[f"lyrics_error{suffix}"] = rate
+    return row
+
+
+def error_rate(lyrics: str, transcript: str, language: str) -> Weighted | None:
+    """The fewest edits that turn one into the other, over the lyrics' length. None if they hold no word."""
+    from rapidfuzz.distance import Levenshtein
+
+    expected, heard = units(lyrics, language), units(transcript, language)
+    return (
+        Weighted(Levenshtein.distance(expected, heard) / len(expected), len(expected)) if expected else None
+    )

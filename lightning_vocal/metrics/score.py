@@ -1,0 +1,79 @@
+"""How well a clip follows its written score, in whatever timing it chose."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_vocal.audio import F0_RANGE, Clip, Tracker
+from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.note_alignment import align_notes
+from lightning_vocal.metrics.pitch import TOLERANCE_CENTS, PitchMetric, to_midi
+
+
+class ScoreAccuracy(PitchMetric):
+    """Aligns `Clip.notes` to the audio, and scores the pitch and the rhythm. It needs no reference.
+
+    `score_pitch` is the share of notes that are at least half voiced, with a median pitch within 50 cents.
+    `score_rhythm` is the mean intersection over union of the notes' sung and written times, once the clip's
+    start and tempo are taken out. `key_offset` is the median of sung minus written pitch, in semitones.
+
+    Args:
+        any_key: Take `key_offset` out before counting `score_pitch`, for a model that may choose its key.
+        semitones: How far above the notes the clip was meant to be sung.
+        tracker: As for `PitchAccuracy`.
+        hop_seconds: The time between the tracker's frames.
+        f0_range: The lowest and highest pitch that a named tracker looks for, in Hz.
+    """
+
+    def __init__(
+        self,
+        *,
+        any_key: bool = False,
+        semitones: float = 0,
+        tracker: Tracker = None,
+        hop_seconds: float = 0.01,
+        f0_range: tuple[float, float] = F0_RANGE,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tracker, hop_seconds, f0_range, semitones, **kwargs)
+        self.any_key = any_key
+
+    def _score(self, clip: Clip) -> Row:
+        if clip.notes is None or not len(notes := self._target_notes(clip.notes)):
+            return {}
+        f0 = self._track(clip.audio, clip.sample_rate).cpu().double()
+        self._check_range(f0, clip.name or "a clip")
+        midi = to_midi(f0.where(f0 > 0, np.nan)).numpy()
+        written = notes[notes[:, 0].argsort(stable=True)].numpy()
+        spans = align_notes(midi, written, self.hop_seconds)
+        errors = np.array([_sung_pitch(midi[first:end]) for first, end in spans]) - written[:, 2]
+        sung = ~np.isnan(errors)
+        if not sung.any():
+            return {"score_pitch": 0.0, "score_rhythm": 0.0}
+        key = float(np.median(errors[sung]))
+        hits = np.abs(errors - key * self.any_key) * 100 < TOLERANCE_CENTS
+        overlaps = _overlaps(written[sung, :2], spans[sung] * self.hop_seconds)
+        return {
+            "score_pitch": float(hits.mean()),
+            "score_rhythm": float(overlaps.sum() / len(written)),
+            "key_offset": key,
+        }
+
+
+def _sung_pitch(midi: np.ndarray) -> float:
+    voiced = midi[~np.isnan(midi)]
+    return float(np.median(voiced)) if len(voiced) and 2 * len(voiced) >= len(midi) else np.nan
+
+
+def _overlaps(written: np.ndarray, sung: np.ndarray) -> np.ndarray:
+    """The intersection over union of `(notes, 2)` times, with the written ones fitted by a straight line.
+
+    The line goes through medians, so that a few misplaced notes do not cost the others.
+    """
+    x, y = np.sort(written, axis=None), sung.flatten()
+    half = len(written)
+    tempo = np.median((y[half:] - y[:half]) / (x[half:] - x[:half]).clip(1e-6))
+    expected = written * tempo + np.median(y - x * tempo)
+    inner = np.minimum(expected[:, 1], sung[:, 1]) - np.maximum(expected[:, 0], sung[:, 0])
+    outer = np.maximum(expected[:, 1], sung[:, 1]) - np.minimum(expected[:, 0], sung[:, 0])
+    return inner.clip(0) / outer
