@@ -49,6 +49,10 @@ class LyricsError(ModelMetric):
             whisper.language_code(self.language)
         return whisper
 
+    def check_language(self, language: str) -> None:
+        """Raise a `UsageError` unless the model, which this loads if need be, knows the language."""
+        self._model(torch.empty(0))[0].language_code(language)
+
     def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Row]:
         chosen = {
             index: clip for index, clip in enumerate(clips) if clip.lyrics or clip.reference is not None

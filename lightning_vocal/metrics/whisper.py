@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_vocal.audio import resample
-from lightning_vocal.errors import HookError, UsageError, import_extra
+from lightning_vocal.errors import UsageError, import_extra
 from lightning_vocal.metrics.cache import Sound
 
 WHISPER_SOURCE = "openai/whisper-small"
@@ -54,7 +54,7 @@ class Whisper:
         name = language.strip().lower().replace("_", "-").partition("-")[0]
         code, known = TO_LANGUAGE_CODE.get(name, name), self._languages or ["en"]
         if code not in known:
-            raise HookError(f"This Whisper model has no language {language!r}, only {', '.join(known)}.")
+            raise UsageError(f"This Whisper model has no language {language!r}, only {', '.join(known)}.")
         return code
 
     def embed(self, sounds: Sequence[Sound]) -> list[Tensor]:
