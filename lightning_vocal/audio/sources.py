@@ -1,22 +1,20 @@
-"""Finding recordings in folders, file lists and Kaldi's wav.scp: the one way that commands read input."""
+"""Finding recordings in folders, lists and Kaldi's files: the one way that commands read input."""
 
 import os
-import re
 import unicodedata
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_vocal.audio.decoders import COMPRESSED_SUFFIXES, SEEKABLE_SUFFIXES
+from lightning_vocal.audio.lists import absolute, read_list, read_scp, read_segments
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import unescaped
 
-# The last three cannot be decoded. They are found so that they are reported, not silently left out.
-AUDIO_SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".caf", ".w64"),
-    *(".m4a", ".aac", ".wma"),
-)
+AUDIO_SUFFIXES = SEEKABLE_SUFFIXES + COMPRESSED_SUFFIXES
 
 StrPath = str | os.PathLike[str]
 
@@ -58,29 +56,54 @@ def find_recordings(
     if not paths or "" in paths:
         raise UsageError("The path to the recordings is empty.")
     for given in paths:
-        source = _absolute(given)
-        is_scp = source.is_file() and source.suffix.lower() == ".scp"
+        source, with_ids = absolute(given), []
         if not source.exists():
-            raise FileNotFoundError(f"{given} does not exist.")
+            hint = " Only local files are opened." if "://" in os.fspath(given) else ""
+            raise FileNotFoundError(f"{given} does not exist.{hint}")
         if source.is_dir():
-            recordings = [Recording(_name(path, source), path) for path in _walk(source, suffixes)]
+            recordings = _in_folder(source, suffixes)
         elif source.suffix.lower() in suffixes:
             recordings = [Recording(_name(source, source.parent), source)]
+        elif source.suffix.lower() == ".scp" or source.name == "segments":
+            recordings, with_ids = [], _in_kaldi_files(source, distinct)
         else:
-            recordings = _read_scp(source, distinct) if is_scp else _read_list(source, suffixes)
-        if not recordings:
-            raise UsageError(f"{given} holds no recordings ({', '.join(suffixes)}).")
-        if not missing_ok and (missing := [str(path) for _, path in recordings if not path.exists()]):
+            rows = read_list(source, suffixes)
+            recordings = _named([path for name, path in rows if not name])
+            with_ids = [Recording(name, path) for name, path in rows if name]
+        if not (files := dict.fromkeys(recording.path for recording in recordings + with_ids)):
+            raise UsageError(f"{given} holds no recordings (.wav, .flac, .mp3, .m4a and the like).")
+        if not missing_ok and (missing := [str(path) for path in files if not path.exists()]):
             raise FileNotFoundError("\n  ".join([f"{given} names files that do not exist:", *missing]))
-        for recording in recordings:  # a wav.scp may give one file several ids
-            found.setdefault(recording if is_scp else recording.path, recording)
-    return sorted(_tell_apart(found.values()) if distinct else found.values())
+        for recording in recordings:
+            found.setdefault(recording.path, recording)
+        found |= {recording: recording for recording in with_ids}  # one file may have several ids
+    return sorted(_tell_apart(list(found.values())) if distinct else found.values())
 
 
-def _absolute(path: StrPath) -> Path:
-    """An absolute path without "..". Links are otherwise kept, since users name files by them."""
-    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on a name like "~take.wav")
-    return path.parent.resolve().joinpath(path.name) if ".." in path.parent.parts else path
+def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Recording]:
+    files = list(_walk(folder))
+    left_out = Counter(path.suffix.lower() for path in files if path.suffix.lower() not in suffixes)
+    if left_out:
+        kinds = ", ".join(f"{count} {kind or 'with no extension'}" for kind, count in left_out.most_common(8))
+        message = f"Files in {folder} that are left out as not recordings: {left_out.total()} ({kinds})."
+        warnings.warn(message, stacklevel=1)
+    return [Recording(_name(path, folder), path) for path in files if path.suffix.lower() in suffixes]
+
+
+def _in_kaldi_files(source: Path, distinct: bool) -> list[Recording]:
+    scp, segments = (
+        source.with_name("wav.scp") if source.name == "segments" else source,
+        source.with_name("segments"),
+    )
+    if scp.name.lower() == "wav.scp" and segments.is_file():
+        return [Recording(*row) for row in read_segments(segments, dict(read_scp(scp, distinct=True)))]
+    return [Recording(*row) for row in read_scp(scp, distinct)]
+
+
+def _named(paths: list[Path]) -> list[Recording]:
+    """A list's files. Those that are missing do not change the names of the rest."""
+    root = _common_folder([path for path in paths if path.exists()] or paths) if paths else Path()
+    return [Recording(_name(path, root if root in path.parents else path.parent), path) for path in paths]
 
 
 def _name(path: Path, root: Path, *, extension: bool = False) -> str:
@@ -94,118 +117,37 @@ def _is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
-def _walk(folder: Path, suffixes: Collection[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every recording under `folder`, through links too, unless they lead back up."""
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file under `folder`, through links too, unless they lead back up."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as scan:
         entries = [entry for entry in scan if not _is_litter(entry.name)]
     for entry in entries:
-        path = folder / entry.name
         if entry.is_dir():
-            yield from _walk(path, suffixes, (*above, real))
-        elif path.suffix.lower() in suffixes:
-            yield path
-
-
-def _lines(source: Path) -> Iterator[tuple[str, str]]:
-    """Yield where each line is, for messages, and its text. Blank lines and empty rows are left out."""
-    try:
-        with source.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if "\0" in line:
-                    raise UnicodeError
-                if re.search(r'[^\s|,;"]', line):
-                    yield f"{source}, line {number}", line.strip()
-    except UnicodeError:
-        raise UsageError(
-            f"{source} has no recording's extension and is not UTF-8 text. If it is a list, save it as UTF-8."
-        ) from None
-
-
-def _read_list(source: Path, suffixes: Collection[str]) -> list[Recording]:
-    """Lines that start with a path. It ends at its extension, so it may hold spaces and commas."""
-    extension = "|".join(map(re.escape, suffixes))
-    entry = re.compile(rf"""(["']?)([^|\t]+?(?:{extension}))\1\s*(?:[|\t,;]|$)""", re.IGNORECASE)
-    paths: list[Path] = []
-    for where, line in _lines(source):
-        if match := entry.match(line):
-            path = _locate(match[2].replace('""', '"') if match[1] else match[2], source, where)
-            is_comment = line.startswith("#") and not path.exists()
-            if not is_comment and not path.name.startswith("._"):
-                paths.append(path)
-        elif line.startswith("#") or line.endswith(".DS_Store"):
-            continue
-        elif paths or re.search(r"\.[A-Za-z]\w{1,3}\b", line):  # anything else above the entries is a heading
-            raise UsageError(
-                f"{where}: expected a recording's path first, as in `path|text`, but found {line[:200]!r}. "
-                "A list of `id path` lines must have a name that ends in .scp."
-            )
-    root = _common_folder([path for path in paths if path.exists()] or paths) if paths else source
-    return [Recording(_name(path, root if root in path.parents else path.parent), path) for path in paths]
-
-
-def _read_scp(source: Path, distinct: bool) -> list[Recording]:
-    """Lines of `id path`."""
-    recordings = []
-    paths: dict[str, Path] = {}
-    for where, line in _lines(source):
-        if line.startswith("#"):
-            continue
-        name, *rest = line.split(maxsplit=1)
-        name = unicodedata.normalize("NFC", name)
-        if not rest:
-            raise UsageError(f"{where}: expected `id path`, but found {line[:200]!r}.")
-        if rest[0].endswith("|"):
-            raise UsageError(
-                f"{where}: {name} is a command, and commands are never run. List a file instead."
-            )
-        path = _locate(re.sub(r"""^(["'])(.*)\1$""", r"\2", rest[0]), source, where)
-        if paths.setdefault(name, path) != path and distinct:
-            raise UsageError(f"{where}: the id {name} already stands for {paths[name]}.")
-        recordings.append(Recording(name, path))
-    return recordings
-
-
-def _locate(text: str, source: Path, where: str) -> Path:
-    """The file that a list means. People write it relative to the list, Kaldi to the working folder."""
-    portable = text.replace("\\", "/")
-    spellings = [
-        text,
-        portable,
-        unicodedata.normalize("NFC", portable),
-        unicodedata.normalize("NFD", portable),
-    ]
-    for spelling in dict.fromkeys(spellings):
-        candidates = dict.fromkeys([_absolute(source.parent / spelling), _absolute(spelling)])
-        existing = [path for path in candidates if os.path.exists(path)]  # noqa: PTH110 (never raises)
-        if len(existing) == 2 and not existing[0].samefile(existing[1]):
-            raise UsageError(f"{where}: {text} could be {existing[0]} or {existing[1]}. Give its full path.")
-        if existing:
-            return existing[0]
-    return _absolute(source.parent / portable)
+            yield from _walk(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
 
 
 def _common_folder(paths: Iterable[Path]) -> Path:
     return Path(os.path.commonpath({path.parent for path in paths}))
 
 
-def _tell_apart(recordings: Iterable[Recording]) -> list[Recording]:
+def _tell_apart(recordings: list[Recording]) -> list[Recording]:
     """Lengthen the names that several files share: by their folders and, if need be, their extensions."""
     for extension in (False, True):
         groups = defaultdict(list)
-        for name, path in recordings:
-            groups[name].append(path)
+        for recording in recordings:
+            groups[recording.name].append(recording)
         recordings = []
-        for name, paths in groups.items():
-            root = _common_folder(paths)
-            recordings += [
-                Recording(_name(path, root, extension=extension) if paths[1:] else name, path)
-                for path in paths
-            ]
-    owners: dict[str, Path] = {}
-    for name, path in recordings:
-        if name in owners:
-            raise UsageError(f"{owners[name]} and {path} would both be named {name}. Rename one.")
-        owners[name] = path
-    return list(recordings)
+        for group in groups.values():
+            if group[1:] and not any(each.segment for each in group):
+                root = _common_folder(each.path for each in group)
+                group = [replace(each, name=_name(each.path, root, extension=extension)) for each in group]
+            recordings += group
+    owners: dict[str, Recording] = {}
+    for recording in recordings:
+        if (owner := owners.setdefault(recording.name, recording)) is not recording:
+            raise UsageError(f"{owner} and {recording} would both be named {recording.name}. Rename one.")
+    return recordings

@@ -63,24 +63,39 @@ class Crops(Dataset[dict[str, Tensor]]):
         random = np.random.default_rng([self.seed, lap, 1 + turn])
         place = (slot - first_slot + random.random()) / (next_slot - first_slot)
 
-        hop = self.mel_spec.hop_length
+        entry, hop = span.entry.refreshed(), self.mel_spec.hop_length
         rate = self.augmentation.reading_rate(self.mel_spec.sample_rate, random)
         speed = self.mel_spec.sample_rate / rate
         samples, end = self.frames * hop, int(span.stop * hop / speed)
         start = int(place * max(0, end - samples))
+        if entry.mel_distance is not None:  # a given mel has only whole frames
+            start = round(start / hop) * hop
 
         # With the audio around it, a crop's mel is a slice of the recording's, as it will be in synthesis.
-        context = math.ceil(self.mel_spec.n_fft / 2 / hop)
+        context = math.ceil(max(self.mel_spec.n_fft / 2, *self.mel_spec.margins) / hop)
         first = start - context * hop
-        audio = load_excerpt(span.entry.audio_path, rate, first, samples + 2 * context * hop)
+        audio = load_excerpt(entry.audio, rate, first, samples + 2 * context * hop)
         audio[end - first :] = 0  # what follows may be held out
-        audio *= self.augmentation.gain(audio, random)
+        audio *= (gain := self.augmentation.gain(audio, random))
+        mel = self.mel_spec(audio)[:, context:-context]
+        if entry.mel_distance is not None:
+            given = entry.given_mel(start // hop, min(span.stop, start // hop + self.frames))
+            mel[:, : given.shape[1]] = _louder(given, gain, self.mel_spec)
         times = (start / hop + torch.arange(self.frames, dtype=torch.float64)) * speed
         return {
             "audio": audio[context * hop : -context * hop],
-            "mel": self.mel_spec(audio)[:, context:-context],
-            "f0": _pitch_at(span.entry, times) * speed * (times < span.stop),
+            "mel": mel,
+            "f0": _pitch_at(entry, times) * speed * (times < span.stop),
         }
+
+
+def _louder(mel: Tensor, gain: float, spec: MelSpec) -> Tensor:
+    """The mel of the same audio times `gain`. What lay at the floor has no known level, and stays there."""
+    if gain == 1:
+        return mel
+    log = math.log if spec.log_base == "e" else math.log10
+    floor = log(spec.floor)
+    return (mel + spec.power * log(gain)).clamp(min=floor).where(mel > floor + 1e-4, mel)
 
 
 @lru_cache(maxsize=2)
@@ -107,14 +122,14 @@ class Clips(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         span, hop = self.spans[index], self.mel_spec.hop_length
-        audio = load_excerpt(
-            span.entry.audio_path, self.mel_spec.sample_rate, span.start * hop, span.frames * hop
-        )
-        f0 = span.entry.pitch(span.start, span.stop)
+        entry = span.entry.refreshed()
+        audio = load_excerpt(entry.audio, self.mel_spec.sample_rate, span.start * hop, span.frames * hop)
         return {
             "audio": audio,
-            "mel": self.mel_spec(audio),
-            "f0": f0,
+            "mel": self.mel_spec(audio)
+            if entry.mel_distance is None
+            else entry.given_mel(span.start, span.stop),
+            "f0": entry.pitch(span.start, span.stop),
             "name": span.name,
             "frames": span.frames,
         }

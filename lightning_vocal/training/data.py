@@ -10,14 +10,16 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from lightning_vocal.audio import F0_RANGE, MelSpec, find_recordings
+from lightning_vocal.audio import F0_RANGE, MelSpec, Recording, Tracker, check_tracker, find_recordings
 from lightning_vocal.errors import UsageError
 from lightning_vocal.training.crops import Augmentation, Clips, Crops
-from lightning_vocal.training.loader import FORMAT_VERSION, CropLoader, require_known_format
-from lightning_vocal.training.pitch_cache import Entry, PitchCache
-from lightning_vocal.training.split import Span, cut_into_clips, distinct_spans, hold_out
+from lightning_vocal.training.loader import FORMAT_VERSION, CropLoader, require_known_format, start_worker
+from lightning_vocal.training.pitch_cache import MAX_GB, Entry, PitchCache
+from lightning_vocal.training.split import Span, Split, cut_into_clips, distinct_spans
 
 Sources = list[str | Path] | str | Path
+
+_FAR_MEL = 2.0  # in natural-log units: several times what blurring a mel gives
 
 
 class SingingData(LightningDataModule):
@@ -43,8 +45,13 @@ class SingingData(LightningDataModule):
         pitch_shift_prob: The chance that a crop is played faster or slower.
         pitch_shift_semitones: The range of that change.
         f0_range: The lowest and highest pitch to look for, in Hz.
-        skip_bad_files: Only warn of files that are missing, unreadable, empty or not finite.
+        tracker: "builtin", "swift-f0" (the `pitch` extra), or a function `tracker(audio, sample_rate)` that
+            gives one value in Hz for each hop of the mel.
+        features: A folder with `<name>.npz` for each recording. Its `mel`, `f0` or both are used in place of
+            those computed from the audio, for example to fine-tune on an acoustic model's mels.
+        skip_bad_files: Only warn of files that are missing, unreadable, cut short, empty or not finite.
         cache_dir: Where pitch is kept. By default $LIGHTNING_VOCAL_CACHE, else the user's cache folder.
+        max_cache_gb: Beyond this size, the cache's entries that were used longest ago are deleted.
         num_workers: Loading processes for each device. The batches do not depend on it.
         seed: Decides the crops, their order and their augmentation, but not the split. By default it is
             a resumed checkpoint's, else the one given to `seed_everything`, else 0.
@@ -69,8 +76,11 @@ class SingingData(LightningDataModule):
         pitch_shift_prob: float = 0.0,
         pitch_shift_semitones: tuple[float, float] = (-2.0, 6.0),
         f0_range: tuple[float, float] = F0_RANGE,
+        tracker: Tracker = None,
+        features: str | Path | None = None,
         skip_bad_files: bool = False,
         cache_dir: str | Path | None = None,
+        max_cache_gb: float = MAX_GB,
         num_workers: int = 0,
         seed: int | None = None,
     ) -> None:
@@ -78,23 +88,23 @@ class SingingData(LightningDataModule):
         _require_within(1, float("inf"), batch_size=batch_size, crop_frames=crop_frames)
         _require_within(1, float("inf"), batches_per_epoch=batches_per_epoch, val_batch_size=val_batch_size)
         _require_within(1, float("inf"), max_val_recordings=max_val_recordings)
-        _require_within(0, float("inf"), num_workers=num_workers, seed=seed)
+        _require_within(0, float("inf"), num_workers=num_workers, seed=seed, max_cache_gb=max_cache_gb)
         _require_within(0, 1, gain_prob=gain_prob, pitch_shift_prob=pitch_shift_prob)
         _require_within(0, 0.5, val_share=val_share)
         _require_within(0.1, 3600, max_clip_seconds=max_clip_seconds)
         _require_within(-120, 120, gain_db=gain_db)
         _require_within(-24, 24, pitch_shift_semitones=pitch_shift_semitones)
-        _require_within(10, 8000, f0_range=f0_range)
-        if f0_range[0] == f0_range[1]:
-            raise UsageError(f"f0_range must be two different pitches, not {f0_range}.")
+        check_tracker(tracker, f0_range)
         self.batch_size = batch_size
         self._sources = {"train": paths, "val": val_paths, "test": test_paths}
         self._mel_spec = mel_spec
         self._crop_frames, self._batches_per_epoch, self._seed = crop_frames, batches_per_epoch, seed
-        self._val_share, self._max_val_recordings = val_share, max_val_recordings
+        self._split = Split(val_share, max_val_recordings)
         self._max_clip_seconds, self._val_batch_size = max_clip_seconds, val_batch_size
         self._augmentation = Augmentation(gain_prob, gain_db, pitch_shift_prob, pitch_shift_semitones)
-        self._f0_range, self._cache_dir = f0_range, cache_dir
+        self._f0_range, self._tracker = f0_range, tracker
+        self._features = None if features is None else Path(features).expanduser()
+        self._cache_dir, self._max_cache_gb = cache_dir, max_cache_gb
         self._skip_bad_files, self._num_workers = skip_bad_files, num_workers
 
     @property
@@ -110,12 +120,21 @@ class SingingData(LightningDataModule):
         _ = self._checked
 
     def setup(self, stage: str) -> None:
-        """Name every bad file, and split the rest."""
-        _ = self._spans
+        """Name every bad file. The split waits until a checkpoint's has been loaded."""
+        _ = self._usable
 
     def train_dataloader(self) -> CropLoader:
         if not self._spans["train"]:
             raise UsageError(f"Nothing is left to train on: all of {self._sources['train']} is held out.")
+        if self._augmentation.pitch_shift_prob and (
+            given := next(
+                (span for span in self._spans["train"] if span.entry.mel_distance is not None), None
+            )
+        ):
+            raise UsageError(
+                f"A given mel, as {given.name} has in {self._features}, cannot be shifted in pitch. "
+                "Set pitch_shift_prob to 0."
+            )
         if self._seed is None:
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         crops = Crops(self._spans["train"], self.mel_spec, self._crop_frames, self._augmentation, self._seed)
@@ -130,12 +149,20 @@ class SingingData(LightningDataModule):
         return self._clip_loader(self._spans["test"] or self._spans["val"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "seed": self._seed}
+        return {"format_version": FORMAT_VERSION, "seed": self._seed, "split": self._split.state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_known_format(state_dict)
         if self._seed is None:
             self._seed = state_dict["seed"]
+        if "split" not in state_dict and self._sources["val"] is None and self._split.share:
+            warnings.warn(
+                "This checkpoint is from before the held-out split was stored, so it is chosen again. It may "
+                "differ if recordings were added, or if some are compressed or silent.",
+                stacklevel=1,
+            )
+        self._split = Split(self._split.share, self._split.limit, state_dict.get("split"))
+        vars(self).pop("_spans", None)
 
     def _clip_loader(self, spans: list[Span]) -> DataLoader[Any] | list[DataLoader[Any]]:
         if not spans:
@@ -152,7 +179,7 @@ class SingingData(LightningDataModule):
     @property
     def _loader_options(self) -> dict[str, Any]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return {"num_workers": self._num_workers, "pin_memory": on_gpu}
+        return {"num_workers": self._num_workers, "pin_memory": on_gpu, "worker_init_fn": start_worker}
 
     @property
     def _max_clip_frames(self) -> int:
@@ -166,42 +193,78 @@ class SingingData(LightningDataModule):
             role: [] if paths is None else find_recordings(paths, missing_ok=True)
             for role, paths in self._sources.items()
         }
-        results = PitchCache(self._cache_dir, self.mel_spec, self._f0_range).entries(
-            [recording for recordings in found.values() for recording in recordings],
-            progress=self.trainer is None or self.trainer.is_global_zero,
+        if self._features is not None:
+            if not self._features.is_dir():
+                raise UsageError(f"features must be a folder of .npz files, and {self._features} is none.")
+            found = _named_once(found)
+        cache = PitchCache(
+            self._cache_dir, self.mel_spec, self._f0_range, self._tracker, self._features, self._max_cache_gb
+        )
+        results = cache.entries(
+            [recording for recordings in found.values() for recording in recordings], progress=self._speaks
         )
         return {role: [results[recording] for recording in recordings] for role, recordings in found.items()}
 
     @cached_property
-    def _spans(self) -> dict[str, list[Span]]:
-        """The audio of "train", "val" and "test". What is in either of the last two is not in the first."""
-        self._report(
-            [result for role in self._checked.values() for result in role if isinstance(result, str)]
+    def _usable(self) -> dict[str, list[Span]]:
+        """For each role, its distinct recordings that are neither bad nor silent."""
+        results = list(dict.fromkeys(result for role in self._checked.values() for result in role))
+        self._report([result for result in results if isinstance(result, str)])
+        entries = [result for result in results if isinstance(result, Entry)]
+        self._warn_of("hold only silence, and are left out", [each for each in entries if each.is_silent])
+        self._warn_of(
+            f"have a mel in {self._features} that is far from their own, so check its mel_spec and scale",
+            [each for each in entries if (each.mel_distance or 0) > _FAR_MEL],
         )
         spans = {}
-        for role, results in self._checked.items():
-            spans[role] = distinct_spans(result for result in results if isinstance(result, Entry))
+        for role, checked in self._checked.items():
+            spans[role] = distinct_spans(
+                each for each in checked if isinstance(each, Entry) and not each.is_silent
+            )
             if not spans[role] and self._sources[role] is not None:
                 raise UsageError(f"{self._sources[role]} holds no usable recording.")
-        held = {span.entry.digest for span in spans["val"] + spans["test"]}
-        spans["train"] = [span for span in spans["train"] if span.entry.digest not in held]
-        if spans["train"] and not spans["val"]:
-            lengths = range(min(self._crop_frames, self._max_clip_frames), self._max_clip_frames + 1)
-            spans["train"], spans["val"] = hold_out(
-                spans["train"], self._val_share, self._max_val_recordings, lengths
-            )
         return spans
 
+    @cached_property
+    def _spans(self) -> dict[str, list[Span]]:
+        """The audio of "train", "val" and "test". What is in either of the last two is not in the first."""
+        lengths = range(min(self._crop_frames, self._max_clip_frames), self._max_clip_frames + 1)
+        return self._split.divide(self._usable, lengths, self.mel_spec.hop_length / self.mel_spec.sample_rate)
+
+    @property
+    def _speaks(self) -> bool:
+        return self.trainer is None or self.trainer.is_global_zero
+
+    def _warn_of(self, fault: str, entries: list[Entry]) -> None:
+        if entries and self._speaks:
+            names = ", ".join(str(entry.recording) for entry in entries[:5]) + (
+                ", ..." if entries[5:] else ""
+            )
+            warnings.warn(f"{len(entries)} of the recordings {fault}: {names}", stacklevel=1)
+
     def _report(self, problems: list[str]) -> None:
-        if not (problems := list(dict.fromkeys(problems))):
+        if not problems:
             return
         message = "\n  ".join([f"{len(problems)} of the recordings cannot be used:", *problems])
         if not self._skip_bad_files:
             raise UsageError(
                 f"{message}\nRepair or remove them, or set skip_bad_files to go on without them."
             )
-        if self.trainer is None or self.trainer.is_global_zero:
+        if self._speaks:
             warnings.warn(f"{message}\nGoing on without them.", stacklevel=1)
+
+
+def _named_once(found: dict[str, list[Recording]]) -> dict[str, list[Recording]]:
+    """Give a recording the name that it has in its first role, so that each name means one .npz file."""
+    by_place: dict[tuple[Path, tuple[float, ...]], Recording] = {}
+    by_name: dict[str, Recording] = {}
+    for each in (recording for recordings in found.values() for recording in recordings):
+        first = by_place.setdefault((each.path, each.segment), each)
+        if (other := by_name.setdefault(first.name, first)) != first:
+            raise UsageError(f"{other} and {first} would both take their features from {first.name}.npz.")
+    return {
+        role: [by_place[each.path, each.segment] for each in recordings] for role, recordings in found.items()
+    }
 
 
 def _require_within(low: float, high: float, **arguments: float | tuple[float, float] | None) -> None:

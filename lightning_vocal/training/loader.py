@@ -1,6 +1,10 @@
 """The training loader, which resumes at any batch."""
 
 import math
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +21,24 @@ FORMAT_VERSION = 1
 
 def require_known_format(state: dict[str, int]) -> None:
     require_readable("The checkpoint's data state", state["format_version"], FORMAT_VERSION)
+
+
+def start_worker(worker_id: int) -> None:
+    """Let only the training process end a worker with SIGTERM.
+
+    Schedulers send it to all of a job's processes, and a worker's death would stop training before it saves.
+    """
+    if not hasattr(signal, "sigwaitinfo"):  # macOS and Windows
+        return
+    parent = multiprocessing.parent_process()
+
+    def wait() -> None:
+        while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()
 
 
 class CropLoader:

@@ -1,43 +1,60 @@
 """What is worked out once for each recording and kept on disk: its pitch, its length and its fingerprint."""
 
 import hashlib
+import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lightning_vocal.audio import MelSpec, Recording, frame_pitch, load_excerpt, open_audio, read_blocks
-from lightning_vocal.errors import UsageError
-from lightning_vocal.files import atomic_path
+from lightning_vocal.audio import (
+    AudioReader,
+    MelSpec,
+    Recording,
+    Tracker,
+    audio_writer,
+    frame_pitch,
+    load_excerpt,
+    tracker_id,
+    warn_at_range_edge,
+)
+from lightning_vocal.errors import UsageError, explain
+from lightning_vocal.files import atomic_path, cache_folder, require_writable, safe_path
+from lightning_vocal.training.given_features import read_features
 
-FORMAT_VERSION = 1  # names the cache's subfolder; raise it when the entries or the tracker's answers change
+FORMAT_VERSION = 2  # names the cache's subfolder
+MAX_GB = 20.0
 
 _CHUNK_FRAMES = 8192  # tracked at once, so that memory does not grow with a file's length
-_CONTEXT_FRAMES = 64
+_CONTEXT_SECONDS = 3  # a frame's pitch depends on nothing farther away
 _MAX_THREADS = 8
 _MAX_PEAK = 32.0  # far above a hot mix, far below 16-bit integers that were saved as floats
-_SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # libsndfile's subtypes; FLAC's are PCM
+_SILENCE = 1e-4  # a 16-bit file's dither stays below this peak
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A recording that has been checked, and where its audio and pitch are read from."""
 
-    name: str
-    audio_path: str
-    pitch_path: str
+    recording: Recording
+    audio: Recording  # the recording itself, or its decoded copy in the cache
+    pitch_path: Path
     frames: int
     digest: str  # of the samples, so a copy under another name or in another lossless format has the same
+    is_silent: bool
+    mel_distance: float | None  # of the user's mel from the audio's, if one was given
+    stamp: tuple[int, ...]
+    cache: "PitchCache" = field(compare=False, repr=False)
 
     def pitch(self, start: int, stop: int) -> Tensor:
         """The f0 of frames `start` to `stop`, with 0 beyond the end."""
@@ -47,22 +64,54 @@ class Entry:
                 f0[: stop - start] = file.get_slice("f0")[start:stop]
         return f0
 
+    def given_mel(self, start: int, stop: int) -> Tensor:
+        """The user's mel `(bins, stop - start)`, within the recording."""
+        with safe_open(self.pitch_path, "pt") as file:
+            return file.get_slice("mel")[start:stop].T.clone()
+
+    def refreshed(self) -> "Entry":
+        """The entry as it can be read now: made again if it has left the cache or its file was touched."""
+        is_intact = (
+            _stamp(self.audio.path) == self.stamp
+            if self.audio == self.recording
+            else self.audio.path.exists()
+        )
+        if is_intact and self.pitch_path.exists():
+            return self
+        entry = self.cache.look_up(self.recording) or self.cache.analyse(self.recording)
+        if isinstance(entry, str) or entry.digest != self.digest:
+            raise UsageError(
+                f"{self.recording} was changed or removed during the run, so it no longer matches its pitch. "
+                "Resume from the latest checkpoint, which reads the recordings again."
+            )
+        return entry
+
 
 class PitchCache:
     """One file for each recording and setting. Writes are atomic, so any number of processes may share it."""
 
-    def __init__(self, folder: str | Path | None, mel_spec: MelSpec, f0_range: tuple[float, float]) -> None:
-        folder = folder or os.environ.get("LIGHTNING_VOCAL_CACHE") or user_cache_path("lightning_vocal")
-        self.folder = Path(folder).expanduser().absolute() / f"pitch-v{FORMAT_VERSION}"
-        self.mel_spec = mel_spec
+    def __init__(
+        self,
+        folder: str | Path | None,
+        mel_spec: MelSpec,
+        f0_range: tuple[float, float],
+        tracker: Tracker = None,
+        features: Path | None = None,
+        max_gb: float = MAX_GB,
+    ) -> None:
+        self.folder = Path(folder or cache_folder()).expanduser().absolute() / f"pitch-v{FORMAT_VERSION}"
+        self.mel_spec, self.tracker, self.features, self.max_gb = mel_spec, tracker, features, max_gb
         self.f0_range = (float(f0_range[0]), float(f0_range[1]))
+        framing = astuple(mel_spec) if features else (mel_spec.sample_rate, mel_spec.hop_length)
+        self._settings = framing, self.f0_range, tracker_id(tracker, mel_spec.sample_rate)
 
     def entries(self, recordings: Sequence[Recording], *, progress: bool) -> dict[Recording, Entry | str]:
         """Each recording's entry, or what is wrong with it. Those not yet cached are analysed in parallel."""
-        results: dict[Recording, Entry | str | None] = {each: self._look_up(each) for each in recordings}
+        results: dict[Recording, Entry | str | None] = {each: self.look_up(each) for each in recordings}
         if new := [recording for recording, result in results.items() if result is None]:
-            with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-                analysed = pool.map(self._analyse, new)
+            threads = 1 if callable(self.tracker) else min(_MAX_THREADS, os.cpu_count() or 1)
+            with ThreadPoolExecutor(threads) as pool:
+                analysed = pool.map(self.analyse, new)
                 shown = track(
                     analysed, "Tracking pitch", len(new), console=Console(stderr=True), disable=not progress
                 )
@@ -70,80 +119,129 @@ class PitchCache:
                     results.update(zip(new, shown, strict=True))
                 finally:
                     pool.shutdown(cancel_futures=True)
+        if made := [entry for entry in map(results.get, new) if isinstance(entry, Entry)]:
+            self._trim({entry.pitch_path.stem for entry in results.values() if isinstance(entry, Entry)})
+            if not callable(self.tracker) and not self.features:
+                f0 = torch.cat([entry.pitch(0, entry.frames) for entry in made])
+                warn_at_range_edge(f0, self.f0_range, "the recordings")
         return {recording: result for recording, result in results.items() if result is not None}
 
-    def _pitch_path(self, path: Path) -> Path:
-        status = path.stat()
-        settings = self.mel_spec.sample_rate, self.mel_spec.hop_length, self.f0_range
-        key = ascii((os.path.realpath(path), status.st_size, status.st_mtime_ns, settings))
+    def look_up(self, recording: Recording) -> Entry | None:
+        """The entry, or None if it is absent or damaged."""
+        stamp = _stamp(recording.path)
+        with suppress(OSError, SafetensorError, KeyError):
+            entry = self._entry(recording, stamp)
+            with suppress(OSError):  # a cache that is complete may be read-only
+                os.utime(entry.pitch_path)
+            return entry if entry.audio.path.exists() else None
+        return None
+
+    def analyse(self, recording: Recording) -> Entry | str:
+        """Write a recording's entry. A fault of the recording is returned; one of the cache is raised."""
+        stamp = _stamp(recording.path)
+        path, features = self._pitch_path(recording, stamp), self._features_path(recording)
+        try:
+            with AudioReader(recording) as reader:
+                require_writable(self.folder)
+                audio = recording if reader.seeks_exactly else Recording("", path.with_suffix(".decoded"))
+                facts, samples = _check(reader, recording, None if reader.seeks_exactly else audio.path)
+            spec, tensors = self.mel_spec, dict[str, Tensor]()
+            frames = max(1, samples * spec.sample_rate // (reader.sample_rate * spec.hop_length))
+            if features:
+                tensors, distance = read_features(features, audio, frames, spec)
+                facts |= {"mel_distance": str(distance)} if "mel" in tensors else {}
+        except ValueError as error:
+            return str(error)
+        except OSError as error:
+            if error.filename not in (None, str(recording.path), str(features)):
+                raise self._unwritable(error) from error
+            return f"{error.filename or recording} cannot be opened: {error.strerror}."
+        if "f0" not in tensors:
+            tensors["f0"] = self._track(audio, frames)
+        try:
+            with atomic_path(path) as temporary:
+                temporary.write_bytes(save(tensors, facts))
+        except OSError as error:
+            raise self._unwritable(error) from error
+        return self._entry(recording, stamp)
+
+    def _unwritable(self, error: OSError) -> OSError:
+        return OSError(
+            f"The pitch cache in {self.folder.parent} cannot be written. {explain(error)} "
+            "Choose another folder with cache_dir or LIGHTNING_VOCAL_CACHE."
+        )
+
+    def _features_path(self, recording: Recording) -> Path | None:
+        if self.features is None:
+            return None
+        beside = self.features / f"{recording.name}.npz"
+        is_plain = ".." not in beside.parts and beside.is_relative_to(self.features)
+        return beside if is_plain and _stamp(beside) else safe_path(self.features, recording.name, ".npz")
+
+    def _pitch_path(self, recording: Recording, stamp: tuple[int, ...]) -> Path:
+        features = self._features_path(recording)
+        given = features and (os.path.realpath(features), _stamp(features))
+        key = ascii((os.path.realpath(recording.path), stamp, recording.segment, given, self._settings))
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         return self.folder / name[:2] / f"{name[2:]}.safetensors"
 
-    def _look_up(self, recording: Recording) -> Entry | None:
-        """The entry, or None if it is absent or damaged."""
-        with suppress(OSError, SafetensorError):
-            pitch_path = self._pitch_path(recording.path)
-            with safe_open(pitch_path, "pt") as file:
-                facts, (frames,) = file.metadata(), file.get_slice("f0").get_shape()
-            audio_path = pitch_path.with_suffix(".decoded") if facts["audio"] == "decoded" else recording.path
-            if audio_path.exists():
-                return Entry(recording.name, str(audio_path), str(pitch_path), frames, facts["digest"])
-        return None
+    def _entry(self, recording: Recording, stamp: tuple[int, ...]) -> Entry:
+        path = self._pitch_path(recording, stamp)
+        with safe_open(path, "pt") as file:
+            facts, (frames,) = file.metadata(), file.get_slice("f0").get_shape()
+        audio = Recording("", path.with_suffix(".decoded")) if facts["audio"] == "decoded" else recording
+        distance = float(facts["mel_distance"]) if "mel_distance" in facts else None
+        is_silent = float(facts["peak"]) < _SILENCE
+        return Entry(recording, audio, path, frames, facts["digest"], is_silent, distance, stamp, self)
 
-    def _analyse(self, recording: Recording) -> Entry | str:
-        """Write a recording's entry. A fault of the recording is returned; one of the cache is raised."""
-        try:
-            pitch_path = self._pitch_path(recording.path)
-            digest, frames, seeks_exactly = self._check(recording.path)
-        except OSError as error:
-            return f"{recording.path} cannot be opened: {error.strerror}."
-        except ValueError as error:
-            return str(error)
-        audio_path = recording.path if seeks_exactly else pitch_path.with_suffix(".decoded")
-        facts = {"digest": digest, "audio": "original" if seeks_exactly else "decoded"}
-        try:
-            if not seeks_exactly:
-                _decode(recording.path, audio_path)
-            with atomic_path(pitch_path) as temporary:
-                temporary.write_bytes(save({"f0": self._track(audio_path, frames)}, facts))
-        except OSError as error:
-            raise OSError(
-                f"The pitch cache in {self.folder} cannot be written ({error}). "
-                "Choose another folder with cache_dir or LIGHTNING_VOCAL_CACHE."
-            ) from error
-        return Entry(recording.name, str(audio_path), str(pitch_path), frames, digest)
-
-    def _check(self, path: Path) -> tuple[str, int, bool]:
-        """Read all of a file. Return its digest, its frames, and whether it can be cropped in place."""
-        with open_audio(path) as file:
-            digest, samples = hashlib.sha256(str(file.samplerate).encode()), 0
-            for block in read_blocks(file, path, file.samplerate):
-                if (peak := abs(block).max()) > _MAX_PEAK:
-                    raise UsageError(f"{path} has a sample of {peak:g}, where full scale is 1. Rescale it.")
-                digest.update(block.tobytes())
-                samples += len(block)
-            frames = samples * self.mel_spec.sample_rate // (file.samplerate * self.mel_spec.hop_length)
-            return digest.hexdigest()[:32], max(1, frames), file.subtype.startswith(_SEEKS_EXACTLY)
-
-    def _track(self, path: Path, frames: int) -> Tensor:
+    def _track(self, audio: Recording, frames: int) -> Tensor:
         rate, hop = self.mel_spec.sample_rate, self.mel_spec.hop_length
-        chunks = []
+        chunks, context = [], math.ceil(_CONTEXT_SECONDS * rate / hop)
         for start in range(0, frames, _CHUNK_FRAMES):
-            first, stop = max(0, start - _CONTEXT_FRAMES), min(frames, start + _CHUNK_FRAMES)
-            last = min(frames + 1, stop + _CONTEXT_FRAMES)
-            audio = load_excerpt(path, rate, first * hop, (last - first) * hop)
-            chunks.append(frame_pitch(audio, self.mel_spec, self.f0_range)[start - first : stop - first])
+            first, stop = max(0, start - context), min(frames, start + _CHUNK_FRAMES)
+            last = min(frames + 1, stop + context)
+            samples = load_excerpt(audio, rate, first * hop, (last - first) * hop)
+            f0 = frame_pitch(samples, self.mel_spec, self.f0_range, self.tracker)
+            chunks.append(f0[start - first : stop - first])
         return torch.cat(chunks)
 
+    def _trim(self, in_use: Collection[str]) -> None:
+        """Delete what was used longest ago, by any release, until the cache is within its limit."""
+        sizes, used = dict[Path, int](), dict[str, int]()
+        for path in self.folder.parent.glob(f"pitch-v*/??/{'[0-9a-f]' * 30}.*"):
+            if stamp := _stamp(path):
+                sizes[path], used[path.stem] = stamp[0], max(stamp[1], used.get(path.stem, 0))
+        excess = sum(sizes.values()) - self.max_gb * 1e9
+        for path in sorted(sizes, key=lambda path: (used[path.stem], path)):
+            if excess > 0 and path.stem not in in_use:
+                with suppress(OSError):  # it may be another user's
+                    path.unlink()
+                    excess -= sizes[path]
+        if excess > 0:
+            warnings.warn(
+                f"These recordings need {excess / 1e9 + self.max_gb:.3g} GB in {self.folder.parent}, "
+                f"more than max_cache_gb ({self.max_gb:g}). WAV and FLAC files need no decoded copy there.",
+                stacklevel=1,
+            )
 
-def _decode(path: Path, copy: Path) -> None:
-    """Keep a lossy file as mono floats: seeking in MP3 and Vorbis is slow and lands on other samples."""
-    import soundfile
 
-    with open_audio(path) as source, atomic_path(copy) as temporary:
-        try:
-            with soundfile.SoundFile(temporary, "w", source.samplerate, 1, "FLOAT", format="RF64") as target:
-                for block in read_blocks(source, path, source.samplerate):
-                    target.write(block)
-        except soundfile.LibsndfileError as error:
-            raise OSError(error.error_string) from None
+def _stamp(path: Path) -> tuple[int, ...]:
+    """A file's size and time of change, or nothing if it is not there."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return ()
+
+
+def _check(reader: AudioReader, recording: Recording, copy: Path | None) -> tuple[dict[str, str], int]:
+    """Read all of a recording, into `copy` if it cannot be cropped in place. Return its facts and length."""
+    digest, samples, peak = hashlib.sha256(str(reader.sample_rate).encode()), 0, 0.0
+    with audio_writer(copy, reader.sample_rate, 2**30) if copy else nullcontext(lambda _: None) as write:
+        for block in reader:
+            if (peak := max(peak, float(block.abs().max()))) > _MAX_PEAK:
+                raise UsageError(f"{recording} has a sample of {peak:g}, where full scale is 1. Rescale it.")
+            digest.update(block.numpy().data)
+            samples += len(block)
+            write(block)
+    facts = {"digest": digest.hexdigest()[:32], "peak": str(peak), "audio": "decoded" if copy else "original"}
+    return facts, samples

@@ -32,6 +32,8 @@ FORMS = {
     "tabs.tsv": lambda: "path\ttext\n" + _lines("songs/{file}\tla la"),
     "sheet.csv": lambda: "Takes,\nfile_name,text\n" + _lines('"songs/{file}",la') + ",\n",
     "semicolons.csv": lambda: _lines("songs/{file};la"),
+    "ids.csv": lambda: "ID,Path,text\n" + _lines('id{index},"songs/{file}",la; la'),
+    "singers.txt": lambda: _lines("alto|songs/{file}|la"),
     "wav.scp": lambda: _lines("id{index} songs/{file}"),
     "lists/WAV.SCP": lambda: "\ufeff" + _lines(' id{index}\t "{cwd}/songs/{file}" ', "\r\n\r\n"),
 }

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_vocal import files
+from lightning_vocal.audio import find_recordings
 from lightning_vocal.files import safe_path
 from lightning_vocal.tables import write_csv
 
 
-@pytest.mark.parametrize("name", ["take 1", "alto/夜の歌", "v1.2", "100%", "it's (live)", "concert"])
+@pytest.mark.parametrize("name", ["take 1", "alto/夜の歌", "v1.2", "100%", "it's (live)", "concert", "Who?"])
 def test_an_ordinary_name_is_kept(name):
     assert safe_path("out", name, ".wav") == Path(f"out/{name}.wav")
 
@@ -51,3 +53,14 @@ def test_a_table_keeps_names_as_text_and_numbers_as_numbers():
             ["name", "x", "y"], ["'=1+1", "-1.5", ""], ['歌,"\n', "", "2"],
             ["''=1+1", "", ""], ["'@a", "", ""],
         ]  # fmt: skip
+
+
+@pytest.mark.parametrize("takes_punctuation", [True, False])
+def test_a_written_file_is_found_again_under_its_name(takes_punctuation, monkeypatch):
+    monkeypatch.setattr(files, "_takes_punctuation", lambda folder: takes_punctuation)
+    names = ["Who are you?", 'a: "b"/c*', "My%20Song", ".hidden", "aux", "a\\b", "歌" * 83]
+    for name in names:
+        (path := safe_path("out", name, ".wav")).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert Path("out/Who are you?.wav").exists() == takes_punctuation
+    assert [recording.name for recording in find_recordings("out")] == sorted(names)

@@ -8,20 +8,21 @@ import torch
 from lightning_vocal.audio import MelSpec, load_audio
 from lightning_vocal.audio.f0 import F0_RANGE, frame_pitch
 from lightning_vocal.audio.sources import find_recordings
+from lightning_vocal.training import pitch_cache
 from lightning_vocal.training.pitch_cache import PitchCache
-from lightning_vocal.vocoder import _pitch_cache
 from tests.vocoder.recordings import SPEC, write_tone, write_tones
 
 
-def entries(paths="songs", folder=None, spec=SPEC, f0_range=F0_RANGE):
-    return list(PitchCache(folder, spec, f0_range).entries(find_recordings(paths), progress=False).values())
+def entries(paths="songs", folder=None, spec=SPEC, f0_range=F0_RANGE, **options):
+    cache = PitchCache(folder, spec, f0_range, **options)
+    return list(cache.entries(find_recordings(paths), progress=False).values())
 
 
 @pytest.fixture
 def tracked(monkeypatch):
     """Tells how many times pitch was tracked since it was last asked."""
     calls = []
-    monkeypatch.setattr(_pitch_cache, "frame_pitch", lambda *args: calls.append(1) or frame_pitch(*args))
+    monkeypatch.setattr(pitch_cache, "frame_pitch", lambda *args: calls.append(1) or frame_pitch(*args))
     return lambda: len([calls.pop() for _ in list(calls)])
 
 
@@ -51,14 +52,14 @@ def test_a_damaged_entry_is_made_again(keep):
 
 def test_a_deleted_decoded_copy_is_made_again():
     write_tone("songs/a.mp3", 200)
-    copy = Path(entries()[0].audio_path)
+    copy = entries()[0].audio.path
     assert Path(os.environ["LIGHTNING_VOCAL_CACHE"]) in copy.parents
     copy.unlink()
-    assert torch.equal(load_audio(entries()[0].audio_path)[0], load_audio("songs/a.mp3")[0])
+    assert torch.equal(load_audio(entries()[0].audio)[0], load_audio("songs/a.mp3")[0])
 
 
 def test_a_long_recording_tracked_in_chunks_has_no_seams(data, monkeypatch):
-    monkeypatch.setattr(_pitch_cache, "_CHUNK_FRAMES", 200)
+    monkeypatch.setattr(pitch_cache, "_CHUNK_FRAMES", 200)
     path = data / "singing" / "singing-female.wav"
     (entry,) = entries(path, spec=MelSpec())
     torch.testing.assert_close(entry.pitch(0, 500), frame_pitch(load_audio(path)[0], MelSpec())[:500])
@@ -81,3 +82,34 @@ def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_recordings():
     Path("file").touch()
     with pytest.raises(OSError, match=r"pitch cache .* cannot be written"):
         entries(folder="file")
+
+
+def test_another_tracker_never_gets_this_ones_pitch(tracked, monkeypatch):
+    write_tones("songs", 1)
+    entries()
+    (entry,) = entries(tracker=lambda audio, rate: torch.full((len(audio) // 128,), 123.0))
+    assert entry.pitch(3, 5).tolist() == [123, 123]
+    monkeypatch.setattr("lightning_vocal.audio.f0.TRACKER_VERSION", -1)
+    entries()
+    assert tracked() == 3
+
+
+def test_the_entries_used_longest_ago_go_first_and_come_back_if_they_are_needed():
+    for name in "abc":
+        write_tone(f"{name}.mp3", 200)
+    (a,), (b,) = entries("a.mp3"), entries("b.mp3")
+    expected, mine = b.pitch(0, 100), a.pitch_path.with_name("notes.txt")
+    mine.write_bytes(bytes(500_000))
+    for path in (a.pitch_path, a.audio.path, b.pitch_path, b.audio.path):
+        os.utime(path, (1, 1))
+    entries("a.mp3")
+    (c,) = entries("c.mp3", max_gb=150e3 / 1e9)  # an entry has 64 kB
+    assert [path.exists() for path in (a.audio.path, b.audio.path, c.audio.path, mine)] == [
+        True,
+        False,
+        True,
+        True,
+    ]
+    assert torch.equal(b.refreshed().pitch(0, 100), expected) and b.audio.path.exists()
+    with pytest.warns(UserWarning, match="more than max_cache_gb"):
+        assert entries("a.mp3", f0_range=(60, 900), max_gb=0)[0].audio.path.exists()
