@@ -25,6 +25,7 @@ from lightning_vocal.audio.io import (
     save_audio,
 )
 from lightning_vocal.audio.mel import MelSpec
+from lightning_vocal.audio.notes import load_notes
 from lightning_vocal.audio.pitch import track_pitch
 from lightning_vocal.audio.prompts import WithPrompts
 from lightning_vocal.audio.sources import AUDIO_SUFFIXES, Recording, find_recordings
@@ -37,6 +38,7 @@ __all__ = [
     "estimate_pitch",
     "fill_unvoiced",
     "load_audio",
+    "load_notes",
     "save_audio",
     "track_pitch",
 ]
