@@ -3,28 +3,39 @@
 from pathlib import Path
 from typing import Literal
 
+from lightning_vocal.cli.arguments import check_flag
+
 
 def export(
     checkpoint: str,
     out: Path,
     *,
-    format: Literal["safetensors", "openvpi"] = "safetensors",
+    format: Literal["safetensors", "openvpi", "onnx", "openutau"] = "safetensors",
+    no_noise: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write a vocoder's generator and mel specification alone: its moving average, if training kept one.
 
     Args:
         checkpoint: A run's folder, a checkpoint, an export or an openvpi folder.
-        out: A .safetensors file, or a folder for openvpi.
-        format: openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read.
-        overwrite: Replace an earlier export.
+        out: A .safetensors, .onnx or .oudep file, or a folder for openvpi.
+        format: openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read. onnx and openutau need the
+            `onnx` extra.
+        no_noise: For onnx and openutau, write a graph that draws no random numbers.
+        overwrite: Replace an earlier export, but never an input or any other file.
     """
-    from lightning_vocal.vocoder import export_vocoder, load_vocoder
+    check_flag(not no_noise or format in ("onnx", "openutau"), "--no-noise is for --format onnx or openutau")
 
-    generator = load_vocoder(checkpoint)
+    from lightning_vocal.vocoder import check_export, export_vocoder, find_weights, load_vocoder
+
+    weights = find_weights(checkpoint)
+    check_export(out, format, overwrite, inputs=[weights, weights.with_name("config.json")])
+    generator = load_vocoder(weights)
+    generator.stochastic = not no_noise
     export_vocoder(generator, out, format=format, overwrite=overwrite)
-    spec, millions = generator.mel_spec, sum(weight.numel() for weight in generator.parameters()) / 1e6
+    spec, count = generator.mel_spec, sum(weight.numel() for weight in generator.parameters())
+    control = ", pitch-controllable" if generator.arguments.get("pitch_controllable") else ""
     print(
-        f"Wrote {out}: {type(generator).__name__}, {millions:.3g} million parameters, "
+        f"Wrote {out} from {weights}: {type(generator).__name__}{control}, {count:,} parameters, "
         f"{spec.sample_rate} Hz, {spec.n_mels} bins, hop {spec.hop_length}."
     )

@@ -1,14 +1,21 @@
 """`lightning-vocal vocode`: recordings, or mel and f0, through a vocoder."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 from rich.progress import Progress
 
 from lightning_vocal.cli.arguments import check_flag, check_folder, choose_device
-from lightning_vocal.errors import UsageError
+from lightning_vocal.errors import UsageError, explain, is_out_of_memory
+from lightning_vocal.files import safe_path
+from lightning_vocal.outputs import Outputs
+
+if TYPE_CHECKING:
+    from lightning_vocal.audio import Recording
+    from lightning_vocal.vocoder import Generator
 
 _MAX_SEMITONES = 24
 
@@ -19,24 +26,32 @@ def vocode(
     *,
     out: Path,
     semitones: float = 0.0,
+    f0_range: tuple[float, float] = (50.0, 2200.0),
+    tracker: Literal["builtin", "swift-f0"] = "builtin",
     device: str | None = None,
+    math: Literal["fp32", "bf16"] = "fp32",
     seed: int = 0,
     no_noise: bool = False,
     mel_layout: Literal["bins-first", "frames-first"] | None = None,
+    mel_base: Literal["e", "10"] | None = None,
     overwrite: bool = False,
 ) -> None:
     """Resynthesize recordings, or .npz files of `mel` and `f0` (Hz), as OUT/<name>.wav.
 
     Args:
-        model: A checkpoint, an export or an openvpi folder.
+        model: A run's folder, a checkpoint, an export or an openvpi folder.
         paths: Files, folders, file lists or wav.scp.
         out: The folder to write to.
         semitones: Transpose up or down.
+        f0_range: The lowest and highest pitch to look for in a recording, in Hz.
+        tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
         device: Such as cpu or cuda:1. By default, a CUDA device if there is one.
+        math: bf16 is less exact, and faster where the processor has instructions for it.
         seed: The seed of the source's noise.
-        no_noise: Zero the source's noise and random phases.
+        no_noise: Draw no random numbers for the source's noise and phases.
         mel_layout: The order of an .npz mel's axes. By default, its shape tells.
-        overwrite: Replace earlier output, but never an input.
+        mel_base: The base of an .npz mel's logarithm. By default, the vocoder's own.
+        overwrite: Replace this command's earlier output, but never an input or any other file.
     """
     check_folder(out)
     check_flag(
@@ -45,23 +60,48 @@ def vocode(
 
     import torch
 
+    from lightning_vocal.audio import AUDIO_SUFFIXES, F0_RANGE, check_tracker, find_recordings
     from lightning_vocal.vocoder import load_vocoder, vocode_file
 
-    jobs = _plan(paths, out, overwrite)
+    f0_range = f0_range[0], f0_range[1]  # the parser gives a list
+    check_tracker(tracker, f0_range)
+    sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
+    is_npz = [source.path.suffix.lower() == ".npz" for source in sources]
+    check_flag(any(is_npz) or mel_base is None, "--mel-base is for .npz files, and there are none")
+    check_flag(
+        not all(is_npz) or (tracker, f0_range) == ("builtin", F0_RANGE),
+        "--tracker and --f0-range are for recordings; an .npz file brings its own f0",
+    )
     generator = load_vocoder(model).to(choose_device(device))
     generator.stochastic = not no_noise
+    jobs = [(source, safe_path(out, source.name, ".wav")) for source in sources]
+    outputs = _checked_outputs(out, jobs, generator, overwrite)
+
     console, failures = Console(stderr=True), []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Vocoding", total=len(jobs))
-        for source, target in jobs:
+        for done, (source, target) in enumerate(jobs, 1):
             torch.manual_seed(seed)  # for each file, so that it sounds the same alone or among others
             try:
                 vocode_file(
-                    generator, source, target, semitones, mel_layout, lambda share: bar.advance(task, share)
+                    generator,
+                    source,
+                    target,
+                    semitones=semitones,
+                    f0_range=f0_range,
+                    tracker=tracker,
+                    mel_layout=mel_layout,
+                    mel_base=mel_base,
+                    math=math,
+                    progress=partial(bar.advance, task),
                 )
-            except (UsageError, OSError) as error:
-                failures.append(str(error))
-                bar.advance(task)
+                outputs.add(target)
+            except Exception as error:
+                if not (isinstance(error, UsageError | OSError) or is_out_of_memory(error)):
+                    raise
+                reason = explain(error)
+                failures.append(reason if str(source.path) in reason else f"{source}: {reason}")
+            bar.update(task, completed=done)
 
     if written := len(jobs) - len(failures):
         print(f"Wrote {written} {'file' if written == 1 else 'files'} to {out}.")
@@ -69,24 +109,19 @@ def vocode(
         raise UsageError("\n  ".join([f"{len(failures)} of {len(jobs)} failed:", *failures]))
 
 
-def _plan(paths: Sequence[str], out: Path, overwrite: bool) -> list[tuple[Path, Path]]:
-    """Each input with its output, once it is known that no output would replace what it must not."""
-    from lightning_vocal.audio import AUDIO_SUFFIXES, find_recordings
-    from lightning_vocal.files import safe_path
+def _checked_outputs(
+    out: Path, jobs: list[tuple["Recording", Path]], generator: "Generator", overwrite: bool
+) -> Outputs:
+    """The folder's record, once it is known that every target can be written and replaces nothing else."""
+    from lightning_vocal.vocoder import is_first_release_output
 
-    recordings = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
-    jobs = [(path, safe_path(out, name, ".wav")) for name, path in recordings]
-    inputs = {_identity(source) for source, _ in jobs}
-    existing = [target for _, target in jobs if target.exists()]
-    for target in existing:
-        if _identity(target) in inputs:
-            raise UsageError(f"{target} is an input and would be overwritten. Choose another --out.")
-    if existing and not overwrite:
-        raise FileExistsError(f"{existing[0]} exists. Choose another --out, or pass --overwrite.")
-    return jobs
+    source_of, inputs = {target: source for source, target in jobs}, {source.path for source, _ in jobs}
 
+    def recognize(target: Path) -> bool:
+        source = source_of[target]  # beside its source, a WAV of its name and length is likely its master
+        is_beside = target.parent.samefile(source.path.parent)
+        return not is_beside and is_first_release_output(target, source, generator)
 
-def _identity(path: Path) -> tuple[int, int]:
-    """The same for one file under any link or, where the file system ignores it, any letter case."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
+    outputs = Outputs(out, "vocode", overwrite=overwrite, inputs=inputs, recognize=recognize)
+    outputs.check(source_of)
+    return outputs

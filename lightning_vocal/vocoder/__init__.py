@@ -4,19 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_vocal.vocoder.discriminators import SingingDiscriminator
+from lightning_vocal.vocoder.features import warn_of_wrong_scale
 from lightning_vocal.vocoder.formats.description import (
     DESCRIPTION_KEY,
     describe,
     require_same_generator,
     require_same_mel,
 )
-from lightning_vocal.vocoder.formats.storage import export_vocoder, load_vocoder, load_weights_into
+from lightning_vocal.vocoder.formats.export import check_export, export_vocoder
+from lightning_vocal.vocoder.formats.storage import find_weights, load_vocoder, load_weights_into
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
 from lightning_vocal.vocoder.generators.source_filter import SourceFilter
 from lightning_vocal.vocoder.losses import feature_matching, least_squares
-from lightning_vocal.vocoder.resynthesis import vocode_file
+from lightning_vocal.vocoder.resynthesis import is_first_release_output, vocode_file
 
 if TYPE_CHECKING:
     from lightning_vocal.training import SingingData, SingingVocoder
@@ -31,6 +33,7 @@ __all__ = [
     "SourceFilter",
     "export_vocoder",
     "load_vocoder",
+    "vocode_file",
 ]
 
 

@@ -1,59 +1,114 @@
 """A generator's input, from a recording or from an `.npz` file."""
 
+import math
+import warnings
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import fill_unvoiced, frame_pitch, load_audio
+from lightning_vocal.audio import (
+    AudioReader,
+    MelSpec,
+    Recording,
+    Tracker,
+    fill_unvoiced,
+    frame_pitch,
+    warn_at_range_edge,
+)
 from lightning_vocal.errors import UsageError
 from lightning_vocal.vocoder.generators.base import Generator
 
+MelLayout = Literal["bins-first", "frames-first"]
+MelBase = Literal["e", "10"]
+
 _MIN_HERTZ = 20
+_PITCH_BLOCK_SECONDS, _PITCH_CONTEXT_SECONDS = 40, 3  # the trackers hear nothing further away
+_NATS = {"e": 1.0, "10": math.log(10)}
+# A natural-log mel of singing dips far below this in its highest bins. A log10 mel has its floor above it.
+_LOG10_LOWEST = -6.05
 
 
-def read_recording(path: Path, generator: Generator) -> tuple[Tensor, Tensor, int]:
-    """The mel `(bins, frames)` and f0 `(frames,)` that cover a recording, and its length in samples."""
-    spec = generator.mel_spec
-    audio, _ = load_audio(path, spec.sample_rate)
-    samples = len(audio)
-    audio = F.pad(audio, (0, spec.hop_length - samples % spec.hop_length))
-    f0 = frame_pitch(audio, spec)
-    return spec(audio), fill_unvoiced(f0) if generator.continuous_f0 else f0, samples
+class Features(NamedTuple):
+    """The pitch of a whole song, and its mel on demand."""
+
+    read_mel: Callable[[slice], Tensor]  # (bins, frames); no slice may start before the last one
+    f0: Tensor  # (frames,), as the generator takes it
+    voiced: Tensor  # (frames,)
+    samples: int
 
 
-def read_npz(path: Path, generator: Generator, layout: str | None = None) -> tuple[Tensor, Tensor, int]:
-    """The `mel` `(bins, frames)` and `f0` `(frames,)` in a file, and the samples that they stand for.
+@contextmanager
+def open_recording(
+    source: Path | Recording, generator: Generator, f0_range: tuple[float, float], tracker: Tracker
+) -> Iterator[Features]:
+    """Read a recording once for its pitch, and again, a slice at a time, for its mel."""
+    spec, hop = generator.mel_spec, generator.mel_spec.hop_length
+    block, context = (
+        math.ceil(seconds * spec.sample_rate / hop)
+        for seconds in (_PITCH_BLOCK_SECONDS, _PITCH_CONTEXT_SECONDS)
+    )
+    with AudioReader(source, spec.sample_rate) as reader:
+        track = _Framewise(reader, hop, lambda audio: frame_pitch(audio, spec, f0_range, tracker), context)
+        parts: list[Tensor] = []
+        while not parts or len(parts[-1]) == block:
+            parts.append(track(slice(len(parts) * block, (len(parts) + 1) * block)))
+    f0 = torch.cat(parts)
+    if not callable(tracker):
+        warn_at_range_edge(f0, f0_range, str(source))
+    with AudioReader(source, spec.sample_rate) as reader:
+        read_mel = _Framewise(reader, hop, spec, math.ceil(max(spec.margins) / hop) + 1)
+        yield Features(read_mel, fill_unvoiced(f0) if generator.continuous_f0 else f0, f0 > 0, track.samples)
 
-    `layout` is "bins-first" or "frames-first"; by default the mel's shape tells.
+
+class _Framewise:
+    """Gives slices of `analyse(recording)`, where a frame depends on `context` frames to each side.
+
+    The recording is taken to end in enough zeros to fill one more frame.
     """
+
+    def __init__(
+        self, reader: AudioReader, hop: int, analyse: Callable[[Tensor], Tensor], context: int
+    ) -> None:
+        self.reader, self.hop, self.analyse, self.context = reader, hop, analyse, context
+        self.samples, self.held = 0, torch.empty(0)  # how many were read, and the last of those
+
+    def __call__(self, frames: slice) -> Tensor:
+        first, end = max(frames.start - self.context, 0), (frames.stop + self.context) * self.hop
+        new = self.reader.read(max(end - self.samples, 0))
+        self.samples += len(new)
+        self.held = audio = torch.cat([self.held, new])[first * self.hop - self.samples :]
+        if self.samples < end:
+            audio = F.pad(audio, (0, self.hop - self.samples % self.hop))
+        return self.analyse(audio)[..., frames.start - first : frames.stop - first]
+
+
+def read_npz(
+    path: Path, generator: Generator, layout: MelLayout | None = None, base: MelBase | None = None
+) -> Features:
+    """The `mel`, `f0` and optional `uv` in a file. Without `layout`, the mel's shape tells it."""
     try:
         with np.load(path, allow_pickle=False) as file:
             names = file.files
-            arrays = {key: file[key].astype(np.float32) for key in ("mel", "f0", "uv") if key in names}
+            arrays = {
+                key: torch.from_numpy(file[key].astype(np.float32, copy=False))
+                for key in ("mel", "f0", "uv")
+                if key in names
+            }
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         raise UsageError(f"{path} is not an .npz file of numeric arrays.") from None
     if "mel" not in arrays or "f0" not in arrays:
         raise UsageError(f"{path} must hold `mel` and `f0`, but holds {', '.join(names) or 'nothing'}.")
-    spec, f0 = generator.mel_spec, torch.from_numpy(arrays["f0"]).flatten()
-    mel = torch.from_numpy(arrays["mel"])
-    mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
-
-    shapes = {"bins-first": (spec.n_mels, len(f0)), "frames-first": (len(f0), spec.n_mels)}
-    allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
-    fitting = [name for name, shape in allowed.items() if mel.shape == shape]
-    if not fitting or not len(f0):
-        raise UsageError(
-            f"{path} has a mel of {tuple(mel.shape)}. With this vocoder's {spec.n_mels} bins and the file's "
-            f"{len(f0)} frames of f0, it must be {' or '.join(map(str, allowed.values()))} and not empty."
-        )
-    if len(fitting) > 1:
-        raise UsageError(f"{path} has as many frames as bins. Say which come first with --mel-layout.")
-    if not mel.isfinite().all():
+    spec, f0 = generator.mel_spec, arrays["f0"].flatten()
+    mel = _bins_first(arrays["mel"], spec.n_mels, len(f0), layout, path)
+    if not (mel.amin() + mel.amax()).isfinite():
         raise UsageError(f"{path} has NaN or infinity in its mel.")
 
     f0 = f0.where(~f0.isnan(), 0)  # librosa's way to say unvoiced
@@ -61,6 +116,49 @@ def read_npz(path: Path, generator: Generator, layout: str | None = None) -> tup
         raise UsageError(
             f"{path} has an f0 from {f0.min():g} to {f0.max():g}. It must be in Hz, 0 if unvoiced."
         )
-    if "uv" in arrays and arrays["uv"].size == len(f0) and not generator.continuous_f0:
-        f0 = f0.where(torch.from_numpy(arrays["uv"]).flatten() == 0, 0)  # openvpi's files mark it apart
-    return mel if fitting == ["bins-first"] else mel.T, f0, len(f0) * spec.hop_length
+    voiced = f0 > 0
+    if "uv" in arrays and arrays["uv"].numel() == len(f0):  # openvpi's files fill f0, and mark this apart
+        voiced &= arrays["uv"].flatten() == 0
+
+    if base is None:
+        warn_of_wrong_scale(mel, spec, str(path), "Pass --mel-base 10 or --mel-base e to say which it is.")
+    else:
+        mel *= _NATS[base] / _NATS[str(spec.log_base)]
+    f0 = f0 if generator.continuous_f0 else f0 * voiced
+    return Features(lambda frames: mel[:, frames], f0, voiced, len(f0) * spec.hop_length)
+
+
+def _bins_first(mel: Tensor, bins: int, frames: int, layout: MelLayout | None, path: Path) -> Tensor:
+    mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
+    shapes = {"bins-first": (bins, frames), "frames-first": (frames, bins)}
+    allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
+    fitting = [name for name, shape in allowed.items() if mel.shape == shape]
+    if not fitting or not frames:
+        raise UsageError(
+            f"{path} has a mel of {tuple(mel.shape)}. With this vocoder's {bins} bins and the file's "
+            f"{frames} frames of f0, it must be {' or '.join(map(str, allowed.values()))} and not empty."
+        )
+    if len(fitting) > 1:
+        raise UsageError(f"{path} has as many frames as bins. Say which come first with --mel-layout.")
+    return mel if fitting == ["bins-first"] else mel.T
+
+
+def warn_of_wrong_scale(mel: Tensor, spec: MelSpec, subject: str, advice: str = "Convert it.") -> None:
+    """Warn if the range of a mel's values shows that it is not on `spec`'s logarithmic scale."""
+    low, high = mel.amin().item(), mel.amax().item()
+    nats = _NATS[str(spec.log_base)] / spec.power  # of magnitude
+    floor10, floor = math.log10(spec.floor), math.log(spec.floor)
+    is_usual = spec.normalize and spec.power == 1 and floor < 1.5 * _LOG10_LOWEST
+    if low * nats < min(-30, 2 * floor) or high * nats > 15 or 0 <= low < 0.01 * high:
+        looks, advice = "decibels or plain magnitudes", "Convert it."
+    elif spec.log_base == "e" and (abs(low - floor10) < 1e-3 or (is_usual and low > _LOG10_LOWEST)):
+        looks = "log10"
+    elif spec.log_base == 10 and low < min(floor10 - 1, _LOG10_LOWEST):
+        looks = "the natural log"
+    else:
+        return
+    warnings.warn(
+        f"The mel in {subject} runs from {low:.3g} to {high:.3g}, which looks like {looks}, but this "
+        f"vocoder's log_base is {spec.log_base!r}. {advice}",
+        stacklevel=2,
+    )

@@ -13,7 +13,7 @@ def transpose_mel(mel: Tensor, f0: Tensor, ratio: float | Tensor, spec: MelSpec)
     """The mel `(..., bins, frames)` with the harmonics of `f0` `(..., frames)` moved to `f0 * ratio`.
 
     A mel shows the low harmonics, and a vocoder that is given another f0 alone keeps singing them. So
-    the ripple is slid along frequency, under an envelope drawn through the harmonics' peaks. Each frame
+    each peak is slid along frequency, under an envelope drawn through all of the peaks. Each frame
     keeps its energy, and one whose f0 is 0 is left as it is. `ratio` is a number or `(...)`.
     """
     hertz, log_weights = _bins(spec, mel.device)
@@ -21,8 +21,10 @@ def transpose_mel(mel: Tensor, f0: Tensor, ratio: float | Tensor, spec: MelSpec)
     harmonic = (hertz / pitch).clamp(min=1)
     below, above = (_level_at((harmonic.floor() + step) * pitch, levels, hertz) for step in (0, 1))
     envelope = torch.lerp(below, above, harmonic.frac())
-    source = hertz / (ratio[..., None, None] if isinstance(ratio, Tensor) else ratio)
-    moved = envelope + _level_at(source.expand_as(levels), levels - envelope, hertz)
+    target = pitch * (ratio[..., None, None] if isinstance(ratio, Tensor) else ratio)
+    nearest = (hertz / target).round()
+    offset = (hertz - nearest * target).clamp(-pitch / 2, pitch / 2)  # the window sets a peak's width
+    moved = envelope + _level_at(nearest * pitch + offset, levels - envelope, hertz)
 
     to_energy = 2 / spec.power * (1 if spec.log_base == "e" else math.log(10))
     before, after = ((to_energy * x + log_weights).logsumexp(-1, keepdim=True) for x in (levels, moved))
@@ -34,7 +36,7 @@ def bin_centres(spec: MelSpec) -> Tensor:
     """Each mel bin's mean frequency in Hz, `(bins,)`. A bin too narrow to hold any takes the one before."""
     filters = spec.filters()
     hertz = torch.fft.rfftfreq(spec.n_fft, 1 / spec.sample_rate, device=filters.device)
-    return (filters @ hertz / filters.sum(1).clamp(min=1e-12)).cummax(0).values
+    return ((filters * hertz).sum(1) / filters.sum(1).clamp(min=1e-12)).cummax(0).values
 
 
 @lru_cache(maxsize=16)

@@ -1,1 +1,1 @@
-"""A generator on disk: in our checkpoints and exports, and in openvpi's."""
+"""A generator on disk: our checkpoints and exports, openvpi's folders, ONNX and OpenUtau's packages."""

@@ -2,10 +2,12 @@
 
 import json
 import math
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_vocal.audio import MelSpec
@@ -31,6 +33,8 @@ _NETWORK_KEYS = {
     "resblock_dilation_sizes": "block_dilations",
 }
 _DILATIONS = {1: 3, 2: 2}  # by block type: they read this many of each list, whatever its length
+# Release 0.1.0 wrote just these keys, in this order, which neither openvpi nor a later release does.
+_FIRST_RELEASE = [*_MEL_KEYS, *_NETWORK_KEYS, "resblock", "mini_nsf", "pc_aug", "noise_sigma"]
 
 
 def read_config(path: Path) -> tuple[MelSpec, dict[str, Any]]:
@@ -41,6 +45,8 @@ def read_config(path: Path) -> tuple[MelSpec, dict[str, Any]]:
             raise UsageError(f"it lacks {', '.join(missing)}")
         config["fmax"] = config["fmax"] or config["sampling_rate"] / 2  # null is librosa's "all of it"
         mel_spec = MelSpec(**{ours: _numbers(config[key], key) for key, ours in _MEL_KEYS.items()})
+        if mel_spec.win_length < mel_spec.n_fft and list(config) != _FIRST_RELEASE:  # which padded "same"
+            mel_spec = replace(mel_spec, padding="window")
         arguments = {ours: _numbers(config[key], key) for key, ours in _NETWORK_KEYS.items()}
         block_type = int(config["resblock"])
         return mel_spec, arguments | {
@@ -61,23 +67,38 @@ def make_config(generator: Generator) -> dict[str, Any]:
     """The config for `generator`, or a refusal if openvpi's tools would run it wrongly."""
     if not isinstance(generator, NSFHiFiGAN):
         raise UsageError(f"openvpi's format holds only an NSFHiFiGAN, not a {type(generator).__name__}.")
-    mel_spec, arguments = asdict(generator.mel_spec), generator.arguments
-    for field, theirs in asdict(MelSpec()).items():
-        if field not in _MEL_KEYS.values() and mel_spec[field] != theirs:
-            raise UsageError(
-                f"openvpi's format needs the mel's {field} to be {theirs!r}, not {mel_spec[field]!r}."
-            )
+    require_their_mel(generator.mel_spec, "openvpi's format")
+    arguments = generator.arguments
     count = _DILATIONS[arguments["block_type"]]
     if any(len(row) != count for row in arguments["block_dilations"]):
         raise UsageError(f"openvpi's format needs {count} dilations in each list of block_dilations.")
     return {
-        **{key: mel_spec[ours] for key, ours in _MEL_KEYS.items()},
         **{key: arguments[ours] for key, ours in _NETWORK_KEYS.items()},
         "resblock": str(arguments["block_type"]),
         "mini_nsf": arguments["source"] == "mini",
         "pc_aug": arguments["pitch_controllable"],
         "noise_sigma": arguments["hidden_noise"],
+        **{key: getattr(generator.mel_spec, ours) for key, ours in _MEL_KEYS.items()},
     }
+
+
+def require_their_mel(spec: MelSpec, reader: str, stated: Sequence[str] = ()) -> None:
+    """Refuse a mel that DiffSinger would not make. `stated` are further fields that `reader` can be told."""
+    free = {field: getattr(spec, field) for field in (*_MEL_KEYS.values(), *stated)}
+    theirs = MelSpec(**free, padding="window")
+    for field, value in asdict(theirs).items():
+        if (ours := getattr(spec, field)) != value and (field != "padding" or spec.margins != theirs.margins):
+            raise UsageError(f"{reader} needs the mel's {field} to be {value!r}, not {ours!r}.")
+
+
+def is_from_first_release(path: Path) -> bool:
+    """Whether release 0.1.0, which kept no record of its files, exported this `model.ckpt` or config."""
+    try:
+        config = json.loads(path.with_name("config.json").read_bytes())
+        weights = torch.load(path.with_name("model.ckpt"), "cpu", weights_only=True, mmap=True)
+        return list(config) == _FIRST_RELEASE and list(weights) == ["generator"]
+    except Exception:  # a damaged pickle can raise anything
+        return False
 
 
 def with_old_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,12 +1,13 @@
-"""A generator on disk: in a training checkpoint, in our export, or in openvpi's."""
+"""Reading a generator: from a training checkpoint, our export or openvpi's."""
 
 import json
 import os
+import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.checkpoints import generator_state, uncompiled
 from lightning_vocal.errors import UsageError
-from lightning_vocal.files import atomic_path
 from lightning_vocal.runs import current_checkpoint
 from lightning_vocal.vocoder.formats import openvpi
 from lightning_vocal.vocoder.formats.description import (
@@ -58,59 +58,34 @@ def load_vocoder(
     return generator.eval()
 
 
-def export_vocoder(
-    generator: Generator,
-    path: StrPath,
-    *,
-    format: Literal["safetensors", "openvpi"] = "safetensors",
-    overwrite: bool = False,
-) -> None:
-    """Write a generator and its mel specification alone, for `load_vocoder` or other tools.
-
-    Args:
-        generator: A bundled generator, or for the safetensors format any subclass of `Generator`.
-        path: A `.safetensors` file or, for "openvpi", a folder that gets `model.ckpt` and `config.json`.
-        format: Ours, or the one that DiffSinger and its relatives read.
-        overwrite: Replace an earlier export.
-    """
-    path = Path(path).expanduser()
-    weights = {key: value.detach().cpu().contiguous() for key, value in generator.state_dict().items()}
-    if format == "safetensors":
-        if path.suffix.lower() != ".safetensors":
-            raise UsageError(f"{path} must end in .safetensors, or the format must be openvpi.")
-        files = [path]
-    elif format == "openvpi":
-        if path.is_file() or path.suffix.lower() in (".ckpt", ".safetensors"):
-            raise UsageError(f"{path} must be a folder: openvpi's format is model.ckpt beside config.json.")
-        config, files = openvpi.make_config(generator), [path / "model.ckpt", path / "config.json"]
-    else:
-        raise UsageError(f"format must be 'safetensors' or 'openvpi', not {format!r}.")
-    for file in files:
-        if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Choose another path, or ask to overwrite (--overwrite).")
-    with atomic_path(files[0]) as temporary:
-        if format == "safetensors":
-            metadata = {DESCRIPTION_KEY: json.dumps(describe(generator))}
-            temporary.write_bytes(safetensors.torch.save(weights, metadata))
-        else:
-            torch.save({"generator": weights}, temporary)
-            with atomic_path(files[1]) as temporary_config:
-                temporary_config.write_text(json.dumps(config, indent=1) + "\n")
-
-
 def load_weights_into(generator: nn.Module, path: StrPath) -> None:
-    """Copy stored weights into `generator`, if all that the file says of itself agrees with it."""
+    """Copy stored weights into `generator`, if all that the file says of itself agrees with it.
+
+    Whether it is `pitch_controllable` is a property of the weights, so that comes with them.
+    """
     stored = _read(path)
-    if stored.description is not None:
-        require_same_generator(describe(generator), stored.description, stored.path)
+    if (theirs := stored.description) is not None:
+        ours = describe(generator)
+        if (ours["mel_spec"]["padding"], theirs["mel_spec"]["padding"]) == ("same", "window"):
+            warnings.warn(  # not refused, because release 0.1.0 began such runs, and they must resume
+                f"{stored.path} was trained on a mel with padding='window', but this generator has 'same'. "
+                "It starts out of step with the audio, and openvpi's tools will not take it.",
+                stacklevel=2,
+            )
+            theirs["mel_spec"]["padding"] = "same"
+        require_same_generator(ours, theirs, stored.path)
+        if isinstance(generator, Generator) and "pitch_controllable" in generator.arguments:
+            generator.arguments["pitch_controllable"] = theirs["arguments"].get("pitch_controllable", False)
     _load_weights(generator, stored)
 
 
 def read_discriminator(path: StrPath) -> dict[str, Tensor]:
     """The discriminator's weights in a training checkpoint, ours or openvpi's; empty in any other file."""
-    state = _deserialize(_find_weights(Path(path).expanduser())).get("state_dict", {})
+    state = _deserialize(find_weights(path)).get("state_dict", {})
     named, prefix = {uncompiled(key): value for key, value in state.items()}, "discriminator."
-    return openvpi.with_old_names({k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)})
+    return openvpi.with_old_names(
+        {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+    )
 
 
 @dataclass
@@ -121,7 +96,7 @@ class _Stored:
 
 
 def _read(given: StrPath) -> _Stored:
-    path = _find_weights(Path(given).expanduser())
+    path = find_weights(given)
     contents = _deserialize(path)
     weights = _generator_weights(contents)
     if not weights:
@@ -132,12 +107,13 @@ def _read(given: StrPath) -> _Stored:
     return _Stored(path, weights, description)  # openvpi's checkpoints for fine-tuning come with none
 
 
-def _find_weights(path: Path) -> Path:
+def find_weights(given: StrPath) -> Path:
     """`path`, a run's current checkpoint, or the one file of weights in a folder or an unpacked archive."""
+    path = Path(given).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_file():
-        return _find_weights(path.parent) if path.name == "config.json" else path
+        return find_weights(path.parent) if path.name == "config.json" else path
     if checkpoint := current_checkpoint(path):
         return checkpoint
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
@@ -151,7 +127,7 @@ def _find_weights(path: Path) -> Path:
         raise UsageError(f"{path} holds several models; name one of {', '.join(f.name for f in found)}.")
     inner = [folder for folder in folders if folder.name == "checkpoints" or len(folders) == 1]
     if not found and inner:
-        return _find_weights(inner[0])
+        return find_weights(inner[0])
     if not found:
         raise UsageError(f"{path} holds no PyTorch weights (model.ckpt, model, *.ckpt, *.pt, *.safetensors).")
     return found[0]
@@ -201,7 +177,6 @@ def load_checked(network: nn.Module, weights: Mapping[str, Tensor], where: StrPa
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise UsageError(
-            f"The weights in {where} do not fit this {type(network).__name__}: "
-            f"{'; '.join(faults[:3])}{more}."
+            f"The weights in {where} do not fit this {type(network).__name__}: {'; '.join(faults[:3])}{more}."
         )
     network.load_state_dict(weights)

@@ -1,6 +1,6 @@
 """What all generators share: a mel specification, a running phase and synthesis in chunks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.errors import UsageError
+from lightning_vocal.vocoder.layers import folded_weights
 
 _PHASE_STEPS = 2**32
 
@@ -27,7 +28,7 @@ class Generator(nn.Module):
         context_frames: How many frames to each side an input frame can change the output.
         continuous_f0: Whether the generator expects the pitch to be carried through unvoiced frames.
         mel_spec: Makes the generator's input from a waveform.
-        stochastic: Set it to False to zero the source's noise and random phases.
+        stochastic: Set it to False to draw no random numbers, so that every call gives the same samples.
     """
 
     continuous_f0: ClassVar[bool] = False
@@ -60,26 +61,46 @@ class Generator(nn.Module):
         `progress` is called after each chunk with that chunk's share of the whole.
         """
         self._check(mel, f0)
+        hop, done = self.mel_spec.hop_length, 0
+        audio = torch.empty(len(mel), 1, mel.shape[-1] * hop, dtype=torch.float32, device=mel.device)
+        for chunk in self.stream(lambda frames: mel[..., frames], f0, chunk_frames):
+            audio[..., done : done + chunk.shape[-1]] = chunk
+            done += chunk.shape[-1]
+            if progress is not None:
+                progress(chunk.shape[-1] / audio.shape[-1])
+        return audio
+
+    @torch.no_grad()
+    def stream(
+        self, read_mel: Callable[[slice], Tensor], f0: Tensor, chunk_frames: int = 512
+    ) -> Iterator[Tensor]:
+        """Yield the waveform in chunks `(batch, 1, samples)`, for a song too long to hold in memory.
+
+        Args:
+            read_mel: Gives the mel `(batch, bins, frames)` for a slice of frames. The slices overlap, and
+                none starts before the last one.
+            f0: The whole song's pitch, `(batch, frames)` in Hz.
+            chunk_frames: The frames in each chunk.
+        """
         if chunk_frames < 1:
             raise UsageError(f"chunk_frames must be at least 1, not {chunk_frames}.")
-        device, hop, frames = next(self.parameters()).device, self.mel_spec.hop_length, mel.shape[-1]
+        device, hop, frames = next(self.parameters()).device, self.mel_spec.hop_length, f0.shape[-1]
         f0 = f0.to(device, torch.float32)
         phases = self.phases(f0)
-        audio = torch.empty(len(mel), 1, frames * hop, dtype=torch.float32, device=mel.device)
-        fade = torch.linspace(0, 1, hop, dtype=torch.float32, device=mel.device)
+        fade, overlap = torch.linspace(0, 1, hop, dtype=torch.float32, device=device), None
+        weights: dict | None = {} if device.type == "cpu" else None
         for start in range(0, frames, chunk_frames):
             stop = min(start + chunk_frames + 1, frames)
-            seen = slice(max(start - self.context_frames, 0), stop + self.context_frames)
-            chunk = self.render(mel[..., seen].to(device), f0[..., seen], phases[..., seen])
-            chunk = chunk[..., (start - seen.start) * hop : (stop - seen.start) * hop].to(audio)
-            if start:  # neighbours share a frame and differ in it only by their noise, which must not click
-                chunk[..., :hop] = torch.lerp(
-                    audio[..., start * hop : (start + 1) * hop], chunk[..., :hop], fade
-                )
-            audio[..., start * hop : stop * hop] = chunk
-            if progress is not None:
-                progress(min(chunk_frames, frames - start) / frames)
-        return audio
+            seen = slice(max(start - self.context_frames, 0), min(stop + self.context_frames, frames))
+            mel = read_mel(seen).to(device)
+            self._check(mel, f0[..., seen])
+            with folded_weights(weights):
+                chunk = self.render(mel, f0[..., seen], phases[..., seen])
+            chunk = chunk[..., (start - seen.start) * hop : (stop - seen.start) * hop].float()
+            if overlap is not None:  # neighbours share a frame, and their different noise must not click
+                chunk[..., :hop] = torch.lerp(overlap, chunk[..., :hop], fade)
+            overlap = chunk[..., chunk_frames * hop :]
+            yield chunk[..., : chunk_frames * hop]
 
     def phases(self, f0: Tensor) -> Tensor:
         """The source's phases at the start of each frame, in cycles: `(batch, oscillators, frames)`.

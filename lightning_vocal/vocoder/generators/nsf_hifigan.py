@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.errors import UsageError
 from lightning_vocal.vocoder.generators.base import Generator, accumulate_phase, full_precision
-from lightning_vocal.vocoder.layers import WeightNormed
+from lightning_vocal.vocoder.layers import WeightNormed, in_tiles
 
 _SLOPE = 0.1
 _HARMONICS = 9
@@ -94,6 +95,10 @@ class NSFHiFiGAN(Generator):
                 nn.Conv1d(1, width, 2 * stride if stride > 1 else 1, stride, padding=stride // 2)
                 for width, stride in zip(widths, strides, strict=True)
             )
+        self.block_reach = max(
+            kernel // 2 * (sum(dilations) + len(dilations))
+            for kernel, dilations in zip(block_kernels, block_dilations, strict=True)
+        )
         self.context_frames = self._reach()
 
     def phases(self, f0: Tensor) -> Tensor:
@@ -111,17 +116,22 @@ class NSFHiFiGAN(Generator):
         x = self.conv_pre(mel)
         if self.stochastic and self.hidden_noise:
             x = x + self.hidden_noise * torch.randn_like(x)
-        count = len(self.resblocks) // len(self.ups)
         for stage, upsample in enumerate(self.ups):
             x = upsample(F.leaky_relu(x, _SLOPE))
             if not self.mini:
                 x = x + self.noise_convs[stage](source)
             elif stage == _MINI_STAGE:
                 x = x + self.source_conv(source)
-            first, *others = (self.resblocks[stage * count + block](x) for block in range(count))
-            x = sum(others, first) / count
-        with full_precision(x):  # 16 bits here would leave noise 50 dB under the voice
-            return torch.tanh(self.conv_post(F.leaky_relu(x).to(self.conv_post.weight_v.dtype)).float())
+            x = in_tiles(partial(self._blocks, stage), x, self.block_reach)
+        weight_dtype = next(self.conv_post.parameters()).dtype
+        with full_precision(x):  # a waveform rounded to 16 bits has a floor of noise
+            return torch.tanh(self.conv_post(F.leaky_relu(x).to(weight_dtype)).float())
+
+    def _blocks(self, stage: int, x: Tensor) -> Tensor:
+        """The mean of a stage's residual blocks."""
+        count = len(self.resblocks) // len(self.ups)
+        first, *others = (self.resblocks[stage * count + block](x) for block in range(count))
+        return sum(others, first) / count
 
     def _cycles(self, f0: Tensor, samples: Tensor) -> Tensor:
         """The cycles from each frame's start to each of `samples`: `(batch, frames, len(samples))`."""
@@ -148,14 +158,10 @@ class NSFHiFiGAN(Generator):
     def _reach(self) -> int:
         """An upper bound on the receptive field to one side, in frames."""
         a = self.arguments
-        block_reach = max(
-            kernel // 2 * (sum(dilations) + len(dilations))
-            for kernel, dilations in zip(a["block_kernels"], a["block_dilations"], strict=True)
-        )
         frames, samples_per_frame = 3.0, 1  # the first convolution reaches further than the source does
         for rate, kernel in zip(a["upsample_rates"], a["upsample_kernels"], strict=True):
             samples_per_frame *= rate
-            frames += (kernel + block_reach) / samples_per_frame
+            frames += (kernel + self.block_reach) / samples_per_frame
         return math.ceil(frames + 3 / samples_per_frame)
 
     def _check_arguments(self) -> None:

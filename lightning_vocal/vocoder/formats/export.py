@@ -1,0 +1,107 @@
+"""Writing a generator in each format, over nothing but an earlier export."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, get_args
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lightning_vocal.errors import UsageError, require_choice
+from lightning_vocal.files import atomic_path
+from lightning_vocal.outputs import Outputs, check_output
+from lightning_vocal.vocoder.formats import onnx, openutau, openvpi
+from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
+from lightning_vocal.vocoder.generators.base import Generator
+
+Format = Literal["safetensors", "openvpi", "onnx", "openutau"]
+_SUFFIXES = {"safetensors": ".safetensors", "onnx": ".onnx", "openutau": ".oudep"}
+_OPENVPI_FILES = ("model.ckpt", "config.json")
+
+
+def export_vocoder(
+    generator: Generator,
+    path: str | os.PathLike[str],
+    *,
+    format: Format = "safetensors",
+    overwrite: bool = False,
+) -> None:
+    """Write a generator and its mel specification alone, for `load_vocoder` or other tools.
+
+    "onnx" and "openutau" need the `onnx` extra. Their graph draws noise if `generator.stochastic` is true,
+    and is written only if ONNX Runtime gives the same waveform with it as PyTorch does.
+
+    Args:
+        generator: Any `Generator`; for "openvpi", an `NSFHiFiGAN`.
+        path: A `.safetensors`, `.onnx` or `.oudep` file or, for "openvpi", a folder that gets `model.ckpt`
+            and `config.json`. OpenUtau knows a package by its file's name.
+        format: Ours, the one that DiffSinger and its relatives read, an ONNX graph, or OpenUtau's package.
+        overwrite: Replace an earlier export. Any other file is never replaced.
+    """
+    path = Path(path).expanduser()
+    check_export(path, format, overwrite)
+    if format == "openvpi":
+        _write_openvpi(generator, path)
+        return
+    if format == "safetensors":
+        content = safetensors.torch.save(
+            _weights(generator), {DESCRIPTION_KEY: json.dumps(describe(generator))}
+        )
+    else:
+        content = onnx.convert(generator) if format == "onnx" else openutau.package(generator, path.stem)
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def check_export(path: Path, format: str, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a path that does not suit the format, cannot be written, or holds a file that must stay."""
+    require_choice("format", format, get_args(Format))
+    suffix = path.suffix.lower()
+    suited = [name for name, its in _SUFFIXES.items() if its == suffix]
+    hint = f" For a {suffix} file, the format is {suited[0]}." if suited else ""
+    if format == "openvpi":
+        if path.is_file() or suited or suffix == ".ckpt":
+            raise UsageError(
+                f"{path} must be a folder: openvpi's format is model.ckpt beside config.json.{hint}"
+            )
+        outputs = Outputs(
+            path, "export", overwrite=overwrite, inputs=inputs, recognize=openvpi.is_from_first_release
+        )
+        outputs.check(path / name for name in _OPENVPI_FILES)
+    elif suffix != _SUFFIXES[format]:
+        raise UsageError(f"{path} must end in {_SUFFIXES[format]}, as the format is {format}.{hint}")
+    else:
+        check_output(path, overwrite=overwrite, inputs=inputs, recognize=_is_export)
+
+
+def _is_export(path: Path) -> bool:
+    """Each of our single files has our key: in its metadata, or as the archive's comment."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                return DESCRIPTION_KEY in (file.metadata() or {})
+        if path.suffix.lower() == ".oudep":
+            with zipfile.ZipFile(path) as archive:
+                return archive.comment == DESCRIPTION_KEY.encode()
+    except (safetensors.SafetensorError, zipfile.BadZipFile):
+        return False
+    return onnx.is_ours(path)
+
+
+def _write_openvpi(generator: Generator, folder: Path) -> None:
+    config, outputs = openvpi.make_config(generator), Outputs(folder, "export")
+    model_path, config_path = (folder / name for name in _OPENVPI_FILES)
+    with atomic_path(model_path) as new_model, atomic_path(config_path) as new_config:
+        with new_model.open("wb") as file:
+            torch.save({"generator": _weights(generator)}, file)
+        new_config.write_text(json.dumps(config, indent=1) + "\n")
+        outputs.add(model_path, new_model)
+        outputs.add(config_path, new_config)
+
+
+def _weights(generator: Generator) -> dict[str, Tensor]:
+    return {key: value.detach().cpu().contiguous() for key, value in generator.state_dict().items()}
