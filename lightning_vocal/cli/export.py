@@ -10,7 +10,7 @@ def export(
     checkpoint: str,
     out: Path,
     *,
-    format: Literal["safetensors", "openvpi", "onnx", "openutau"] = "safetensors",
+    format: Literal["safetensors", "openvpi", "onnx", "openutau", "espnet"] | None = None,
     no_noise: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -18,17 +18,29 @@ def export(
 
     Args:
         checkpoint: A run's folder, a checkpoint, an export or an openvpi folder.
-        out: A .safetensors, .onnx or .oudep file, or a folder for openvpi.
-        format: openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read. onnx and openutau need the
-            `onnx` extra.
+        out: A .safetensors, .onnx, .oudep (OpenUtau) or .pth (ESPnet) file, or a folder for openvpi.
+        format: By default, OUT's extension tells. openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read.
+            onnx and openutau need the `onnx` extra. espnet is for an ESPnetGANModule's checkpoint.
         no_noise: For onnx and openutau, write a graph that draws no random numbers.
         overwrite: Replace an earlier export, but never an input or any other file.
     """
-    check_flag(not no_noise or format in ("onnx", "openutau"), "--no-noise is for --format onnx or openutau")
+    check_flag(
+        not no_noise or out.suffix.lower() in (".onnx", ".oudep"), "--no-noise is for onnx and openutau"
+    )
 
-    from lightning_vocal.vocoder import check_export, export_vocoder, find_weights, load_vocoder
+    from lightning_vocal.vocoder import (
+        check_export,
+        export_espnet,
+        export_vocoder,
+        find_weights,
+        load_vocoder,
+    )
 
     weights = find_weights(checkpoint)
+    if format == "espnet" or (format is None and out.suffix.lower() == ".pth"):
+        export_espnet(weights, out, overwrite)
+        print(f"Wrote {out} from {weights}, for ESPnet.")
+        return
     check_export(out, format, overwrite, inputs=[weights, weights.with_name("config.json")])
     generator = load_vocoder(weights)
     generator.stochastic = not no_noise

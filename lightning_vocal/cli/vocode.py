@@ -26,7 +26,7 @@ def vocode(
     *,
     out: Path,
     semitones: float = 0.0,
-    f0_range: tuple[float, float] = (50.0, 2200.0),
+    f0_range: tuple[float, float] | None = None,
     tracker: Literal["builtin", "swift-f0"] = "builtin",
     device: str | None = None,
     math: Literal["fp32", "bf16"] = "fp32",
@@ -43,7 +43,7 @@ def vocode(
         paths: Files, folders, file lists or wav.scp.
         out: The folder to write to.
         semitones: Transpose up or down.
-        f0_range: The lowest and highest pitch to look for in a recording, in Hz.
+        f0_range: The lowest and highest pitch to look for in a recording, in Hz. Default: 50 2200.
         tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
         device: Such as cpu or cuda:1. By default, a CUDA device if there is one.
         math: bf16 is less exact, and faster where the processor has instructions for it.
@@ -63,7 +63,7 @@ def vocode(
     from lightning_vocal.audio import AUDIO_SUFFIXES, F0_RANGE, check_tracker, find_recordings
     from lightning_vocal.vocoder import load_vocoder, vocode_file
 
-    f0_range = f0_range[0], f0_range[1]  # the parser gives a list
+    f0_range = (f0_range[0], f0_range[1]) if f0_range else F0_RANGE
     check_tracker(tracker, f0_range)
     sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
     is_npz = [source.path.suffix.lower() == ".npz" for source in sources]

@@ -11,7 +11,7 @@ from lightning_vocal.vocoder.formats.description import (
     require_same_generator,
     require_same_mel,
 )
-from lightning_vocal.vocoder.formats.export import check_export, export_vocoder
+from lightning_vocal.vocoder.formats.export import check_export, export_espnet, export_vocoder
 from lightning_vocal.vocoder.formats.storage import find_weights, load_vocoder, load_weights_into
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise

@@ -80,7 +80,7 @@ def vocode_file(
 
 
 def is_first_release_output(target: Path, source: Recording, generator: Generator) -> bool:
-    """Whether `target` is laid out as release 0.1.0, which kept no record of its files, wrote it for `source`.
+    """Whether `target` is as release 0.1.0, which kept no record of its files, wrote it for `source`.
 
     That is libsndfile's mono float WAV with no tags, at the generator's rate and of just the right length.
     """

@@ -1,5 +1,6 @@
 """Writing a generator in each format, over nothing but an earlier export."""
 
+import io
 import json
 import os
 import zipfile
@@ -11,15 +12,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_vocal.errors import UsageError, require_choice
+from lightning_vocal.checkpoints import espnet_state, is_espnet
+from lightning_vocal.errors import UsageError, require, require_choice
 from lightning_vocal.files import atomic_path
 from lightning_vocal.outputs import Outputs, check_output
 from lightning_vocal.vocoder.formats import onnx, openutau, openvpi
 from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
+from lightning_vocal.vocoder.formats.storage import deserialize
 from lightning_vocal.vocoder.generators.base import Generator
 
 Format = Literal["safetensors", "openvpi", "onnx", "openutau"]
-_SUFFIXES = {"safetensors": ".safetensors", "onnx": ".onnx", "openutau": ".oudep"}
+_SUFFIXES: dict[Format, str] = {"safetensors": ".safetensors", "onnx": ".onnx", "openutau": ".oudep"}
 _OPENVPI_FILES = ("model.ckpt", "config.json")
 
 
@@ -27,7 +30,7 @@ def export_vocoder(
     generator: Generator,
     path: str | os.PathLike[str],
     *,
-    format: Format = "safetensors",
+    format: Format | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write a generator and its mel specification alone, for `load_vocoder` or other tools.
@@ -40,10 +43,11 @@ def export_vocoder(
         path: A `.safetensors`, `.onnx` or `.oudep` file or, for "openvpi", a folder that gets `model.ckpt`
             and `config.json`. OpenUtau knows a package by its file's name.
         format: Ours, the one that DiffSinger and its relatives read, an ONNX graph, or OpenUtau's package.
+            By default the file's extension tells.
         overwrite: Replace an earlier export. Any other file is never replaced.
     """
     path = Path(path).expanduser()
-    check_export(path, format, overwrite)
+    format = check_export(path, format, overwrite)
     if format == "openvpi":
         _write_openvpi(generator, path)
         return
@@ -57,12 +61,17 @@ def export_vocoder(
         temporary.write_bytes(content)
 
 
-def check_export(path: Path, format: str, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a path that does not suit the format, cannot be written, or holds a file that must stay."""
-    require_choice("format", format, get_args(Format))
+def check_export(path: Path, format: Format | None, overwrite: bool, inputs: Iterable[Path] = ()) -> Format:
+    """Return the format, unless the path does not suit it, cannot be written, or must stay as it is."""
+    require_choice("format", format, (*get_args(Format), None))
     suffix = path.suffix.lower()
     suited = [name for name, its in _SUFFIXES.items() if its == suffix]
     hint = f" For a {suffix} file, the format is {suited[0]}." if suited else ""
+    if format is None and not suited:
+        raise UsageError(
+            f"{path} must end in {', '.join(_SUFFIXES.values())}, or the format must be openvpi."
+        )
+    format = format or suited[0]
     if format == "openvpi":
         if path.is_file() or suited or suffix == ".ckpt":
             raise UsageError(
@@ -76,6 +85,21 @@ def check_export(path: Path, format: str, overwrite: bool, inputs: Iterable[Path
         raise UsageError(f"{path} must end in {_SUFFIXES[format]}, as the format is {format}.{hint}")
     else:
         check_output(path, overwrite=overwrite, inputs=inputs, recognize=_is_export)
+    return format
+
+
+def export_espnet(checkpoint: Path, path: Path, overwrite: bool) -> None:
+    """Write the model in an `ESPnetGANModule`'s checkpoint, with its moving average, as ESPnet loads it."""
+    require("The file for ESPnet", str(path), path.suffix.lower() == ".pth", "a name that ends in .pth")
+    outputs = Outputs(path.parent, "export", overwrite=overwrite, inputs=[checkpoint])
+    outputs.check([path])
+    if not is_espnet(contents := deserialize(checkpoint)):
+        raise UsageError(
+            f"A .pth file is for ESPnet, and {checkpoint} is not an ESPnetGANModule's checkpoint."
+        )
+    with atomic_path(path) as temporary:
+        _save({key: value.clone() for key, value in espnet_state(contents).items()}, temporary)
+        outputs.add(path, temporary)
 
 
 def _is_export(path: Path) -> bool:
@@ -96,11 +120,16 @@ def _write_openvpi(generator: Generator, folder: Path) -> None:
     config, outputs = openvpi.make_config(generator), Outputs(folder, "export")
     model_path, config_path = (folder / name for name in _OPENVPI_FILES)
     with atomic_path(model_path) as new_model, atomic_path(config_path) as new_config:
-        with new_model.open("wb") as file:
-            torch.save({"generator": _weights(generator)}, file)
+        _save({"generator": _weights(generator)}, new_model)
         new_config.write_text(json.dumps(config, indent=1) + "\n")
         outputs.add(model_path, new_model)
         outputs.add(config_path, new_config)
+
+
+def _save(contents: dict, path: Path) -> None:
+    """Through memory, because `torch.save` reports a full disk as a failed assertion of its own."""
+    torch.save(contents, buffer := io.BytesIO())
+    path.write_bytes(buffer.getbuffer())
 
 
 def _weights(generator: Generator) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_vocal.audio import MelSpec, fill_unvoiced, sing_phrase
 from lightning_vocal.errors import UsageError, import_extra
+from lightning_vocal.vocoder.formats import fourier
 from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.layers import WeightNormed
@@ -27,7 +28,7 @@ def convert(generator: Generator) -> bytes:
     """The graph from `mel` `(1, n_frames, bins)` and `f0` `(1, n_frames)` to `waveform` `(1, n_samples)`."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
-    reference = _FramesFirst(copy.deepcopy(generator).cpu().float()).eval().requires_grad_(False)
+    reference = _FramesFirst(copy.deepcopy(generator).cpu().float(), _NoNoise).eval().requires_grad_(False)
     with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
         model = _trace(reference)
         model.metadata_props.add(key=DESCRIPTION_KEY, value=json.dumps(describe(generator)))
@@ -45,12 +46,13 @@ def is_ours(path: Path) -> bool:
 
 
 class _FramesFirst(nn.Module):
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, mode: type[TorchFunctionMode]) -> None:
         super().__init__()
-        self.generator = generator
+        self.generator, self.mode = generator, mode
 
     def forward(self, mel: Tensor, f0: Tensor) -> Tensor:
-        return self.generator(mel.mT, f0)[:, 0]
+        with self.mode():
+            return self.generator(mel.mT, f0)[:, 0]
 
 
 class _Folded(nn.Module):
@@ -64,7 +66,7 @@ class _Folded(nn.Module):
 
 
 def _trace(reference: _FramesFirst) -> Any:
-    network = copy.deepcopy(reference)
+    network = _FramesFirst(copy.deepcopy(reference.generator), _Portable).eval()
     for name, layer in list(network.named_modules()):
         if isinstance(layer, WeightNormed):
             network.set_submodule(name, _Folded(layer))
@@ -98,9 +100,8 @@ def _trace(reference: _FramesFirst) -> Any:
 def _example(spec: MelSpec, frames: int) -> tuple[Tensor, Tensor]:
     """A stretch of a made-up phrase, with a pitch in every frame."""
     audio, f0 = sing_phrase(frames, spec.sample_rate, 1.5 + frames * spec.hop_length / spec.sample_rate)
-    mel = spec(audio)
-    f0 = fill_unvoiced(f0[:: spec.hop_length])
-    middle = slice(len(f0) // 4, len(f0) // 4 + frames)
+    mel, f0 = spec(audio), fill_unvoiced(f0[:: spec.hop_length])
+    middle = slice((len(f0) - frames) // 3, (len(f0) - frames) // 3 + frames)
     return mel.T[None, middle].contiguous(), f0[None, middle].contiguous()
 
 
@@ -110,8 +111,7 @@ def _check(model: Any, reference: _FramesFirst) -> None:
     for frames in _CHECKED_FRAMES:
         mel, f0 = _example(reference.generator.mel_spec, frames)
         feed = {"mel": mel.numpy(), "f0": f0.numpy()}
-        with _NoNoise():
-            expected = reference(mel, f0)
+        expected = reference(mel, f0)
         try:
             actual, with_noise = (torch.from_numpy(each.run(None, feed)[0]) for each in (quiet, noisy))
         except Exception as error:  # ONNX Runtime's errors share no narrower class
@@ -145,6 +145,22 @@ def _without_noise(model: Any) -> Any:
             name, node.output[0] = node.output[0], f"{node.output[0]}_drawn"
             quiet.graph.node.insert(index + 1, make_node("Sub", [node.output[0]] * 2, [name]))
     return quiet
+
+
+class _Portable(TorchFunctionMode):
+    """Respells the calls that the exporter or an older ONNX Runtime gets wrong."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.fft.rfft, torch.fft.irfft) and not kwargs and len(args) <= 2:
+            length = args[0].shape[-1]
+            size = args[1] if args[1:] else length if func is torch.fft.rfft else 2 * length - 2
+            if isinstance(size, int) and func is torch.fft.rfft and size == length:
+                return fourier.rfft(args[0])
+            if isinstance(size, int) and func is torch.fft.irfft:
+                return fourier.irfft(args[0], size)
+        if func is Tensor.clamp and args[0].is_floating_point():  # clamp(0, 0.5) fails to export
+            args = [float(each) if isinstance(each, int) else each for each in args]
+        return func(*args, **(kwargs or {}))
 
 
 class _NoNoise(TorchFunctionMode):

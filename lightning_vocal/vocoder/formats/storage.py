@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
-from lightning_vocal.checkpoints import generator_state, uncompiled
-from lightning_vocal.errors import UsageError
+from lightning_vocal.checkpoints import generator_state, is_espnet
+from lightning_vocal.errors import UsageError, is_out_of_memory
 from lightning_vocal.runs import current_checkpoint
 from lightning_vocal.vocoder.formats import openvpi
 from lightning_vocal.vocoder.formats.description import (
@@ -79,15 +79,6 @@ def load_weights_into(generator: nn.Module, path: StrPath) -> None:
     _load_weights(generator, stored)
 
 
-def read_discriminator(path: StrPath) -> dict[str, Tensor]:
-    """The discriminator's weights in a training checkpoint, ours or openvpi's; empty in any other file."""
-    state = _deserialize(find_weights(path)).get("state_dict", {})
-    named, prefix = {uncompiled(key): value for key, value in state.items()}, "discriminator."
-    return openvpi.with_old_names(
-        {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
-    )
-
-
 @dataclass
 class _Stored:
     path: Path
@@ -97,7 +88,9 @@ class _Stored:
 
 def _read(given: StrPath) -> _Stored:
     path = find_weights(given)
-    contents = _deserialize(path)
+    contents = deserialize(path)
+    if is_espnet(contents):
+        raise UsageError(f"{path} holds an ESPnet model, not a vocoder. `export` writes it to a .pth file.")
     weights = _generator_weights(contents)
     if not weights:
         raise UsageError(f"{path} holds no generator: it is neither a vocoder's checkpoint nor an export.")
@@ -133,7 +126,8 @@ def find_weights(given: StrPath) -> Path:
     return found[0]
 
 
-def _deserialize(path: Path) -> dict[str, Any]:
+def deserialize(path: Path) -> dict[str, Any]:
+    """What a file of weights holds, read without running any code in it."""
     try:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
@@ -141,9 +135,9 @@ def _deserialize(path: Path) -> dict[str, Any]:
             return {DESCRIPTION_KEY: description, "generator": safetensors.torch.load_file(path)}
         # Mapped, because most of a checkpoint is the discriminator and the optimizers.
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except PermissionError:
-        raise
     except Exception as error:  # a damaged pickle can raise anything
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
         raise UsageError(
             f"{path} cannot be read as weights: it is cut short, of another format (ONNX, an archive), "
             "or holds Python objects, which are never loaded."

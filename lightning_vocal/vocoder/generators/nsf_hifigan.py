@@ -112,7 +112,8 @@ class NSFHiFiGAN(Generator):
         return phases.frac()
 
     def render(self, mel: Tensor, f0: Tensor, phases: Tensor) -> Tensor:
-        source = self._source(f0, phases, mel.dtype)
+        dtype = next(self.conv_post.parameters()).dtype
+        source = self._source(f0, phases, dtype)
         x = self.conv_pre(mel)
         if self.stochastic and self.hidden_noise:
             x = x + self.hidden_noise * torch.randn_like(x)
@@ -123,9 +124,8 @@ class NSFHiFiGAN(Generator):
             elif stage == _MINI_STAGE:
                 x = x + self.source_conv(source)
             x = in_tiles(partial(self._blocks, stage), x, self.block_reach)
-        weight_dtype = next(self.conv_post.parameters()).dtype
         with full_precision(x):  # a waveform rounded to 16 bits has a floor of noise
-            return torch.tanh(self.conv_post(F.leaky_relu(x).to(weight_dtype)).float())
+            return torch.tanh(self.conv_post(F.leaky_relu(x).to(dtype)).float())
 
     def _blocks(self, stage: int, x: Tensor) -> Tensor:
         """The mean of a stage's residual blocks."""
