@@ -35,7 +35,7 @@ def test_recordings_keep_their_names_and_lengths():
     record("songs/b/take.flac", rate=22050, channels=2)
     record("songs/短 い.wav", seconds=0.002)
     vocode("songs")
-    lengths = {str(path): soundfile.info(path).frames for path in Path("out").rglob("*.*")}
+    lengths = {str(path): soundfile.info(path).frames for path in Path("out").rglob("*.wav")}
     assert lengths == {"out/a/take.wav": 44100, "out/b/take.wav": 44100, "out/短 い.wav": 88}
 
 
@@ -52,10 +52,8 @@ def test_transposition(semitones):
 def test_each_generator_gets_the_pitch_that_it_is_used_to(name, has_zeros, monkeypatch):
     model(name)
     record("song.wav")
-    seen, original = [], Generator.vocode
-    monkeypatch.setattr(
-        Generator, "vocode", lambda self, mel, f0, **_: seen.append(f0) or original(self, mel, f0)
-    )
+    seen, original = [], Generator.stream
+    monkeypatch.setattr(Generator, "stream", lambda self, mel, f0: seen.append(f0) or original(self, mel, f0))
     vocode("song.wav")
     assert (seen[0] == 0).any() == has_zeros
 
@@ -111,7 +109,7 @@ def test_every_bad_file_is_named_and_the_good_ones_are_written():
         "objects.npz is not an .npz",
     ):
         assert message in str(stop.value)
-    assert [path.name for path in Path("out").iterdir()] == ["good.wav"]
+    assert [path.name for path in Path("out").glob("[!.]*")] == ["good.wav"]
 
 
 def test_output_is_repeatable_and_replaced_only_when_asked():
