@@ -23,12 +23,14 @@ from lightning_vocal.inference.windows import (
     step_samples,
     stretch,
 )
-from lightning_vocal.kernels import AVX512, conv2d, stats_pool, transform_weight, winograd
+from lightning_vocal.kernels import PackedConv2d, WinogradConv2d, can_pack, conv2d, stats_pool
 
 EMBEDDER_SOURCE = "pyannote/wespeaker-voxceleb-resnet34-LM"
 
 _WINDOW_FRAMES = (WINDOW_SAMPLES - FRAME_SIZE) // FRAME_STEP + 1
 _SHARING_WINDOWS = 256  # how many windows of a recording take their frames from one filter bank
+_WINOGRAD_CHANNELS = 128  # with fewer, its transforms cost more than they save
+_STRIDES = {name: stride for name, _, _, stride in BLOCKS}
 
 
 class Embedder(Model):
@@ -126,50 +128,62 @@ class Embedder(Model):
         slot, spare = "even", "odd"
         x = self._conv("conv1", slot, fbank.to(self._dtype_of("conv1"))[..., None].contiguous())
         for name, _, _, stride in BLOCKS:
-            inner = self._conv(f"{name}.conv1", "inner", x, stride=stride)
+            inner = self._conv(f"{name}.conv1", "inner", x)
             if stride > 1:
                 slot, spare = spare, slot
-                x = self._conv(f"{name}.shortcut", slot, x, stride=stride, slope=1.0)
-            x = self._conv(f"{name}.conv2", slot, inner, x, dtype=self._dtype if name == "layer1.2" else None)
+                x = self._conv(f"{name}.shortcut", slot, x, relu=False)
+            x = self._conv(f"{name}.conv2", slot, inner, x)
         statistics = self._op(stats_pool, "inner", x.flatten(2), masks)
         weight, bias = self._layers["linear"]
         return self._op(conv2d, spare, statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]
 
     def _conv(
-        self, name: str, slot: str, x: Tensor, residual: Tensor | None = None, **options: Any
+        self, name: str, slot: str, x: Tensor, residual: Tensor | None = None, relu: bool = True
     ) -> Tensor:
-        weight, bias = self._layers[name]
-        if weight.ndim == 3:
-            return winograd(x, weight, bias, residual)
-        return self._op(conv2d, slot, x, weight, bias, residual, **options)
+        layer = self._layers[name]
+        dtype = self._dtype if name == "layer1.2.conv2" else x.dtype  # where the first stage ends
+        if callable(layer):
+            return layer(x, residual, relu=relu).to(dtype)
+        slope = 0.0 if relu else 1.0
+        return self._op(conv2d, slot, x, *layer, residual, stride=_stride_of(name), slope=slope, dtype=dtype)
 
     def _dtype_of(self, layer: str) -> torch.dtype:
         """The first stage in bf16 would take the cosine with fp32 below 0.999, so it gets more digits."""
         if self.math == "bf16" and layer.startswith(("conv1", "layer1")):
-            return torch.float32 if self.device.type == "cpu" else torch.float16
+            return torch.float32 if self._on_threads else torch.float16
         return self._dtype
 
     def _prepare(self) -> dict[str, Any]:
+        if self._on_threads:
+            # glibc keeps up to twice the largest block that it has freed, if that was under 32 MiB. Without
+            # this one, it would return the feature maps to the system after each window and fault them in again.
+            torch.empty(31 << 20, dtype=torch.uint8, device=self.device)
         w = self._weights.tensors
         # The published layout has frequency before time, and pools channels before frequency.
         linear = w["linear.weight"].view(SIZE, 2, -1, BINS // 8).mT.reshape(SIZE, 1, 1, -1)
-        layers: dict[str, Any] = {
+        names = [key.removesuffix(".weight") for key, tensor in w.items() if tensor.ndim == 4]
+        return {name: self._prepare_conv(name) for name in names} | {
             "mel": mel_filters().to(self.device),
             "linear": self._layer(linear, w["linear.bias"], torch.float32),
         }
-        # With AVX-512, or with fewer than 64 channels, Winograd's transforms cost more than they save.
-        use_winograd = self._on_threads and self._dtype == torch.float32 and not AVX512
-        for name in [key.removesuffix(".weight") for key, tensor in w.items() if tensor.ndim == 4]:
-            weight = w[f"{name}.weight"].permute(0, 3, 2, 1)
-            weight, bias = self._layer(weight, w[f"{name}.bias"], self._dtype_of(name))
-            if use_winograd and len(weight) == weight.shape[3] >= 64:
-                weight = transform_weight(weight)
-            layers[name] = weight, bias
-        return layers
+
+    def _prepare_conv(self, name: str) -> PackedConv2d | WinogradConv2d | tuple[Tensor, Tensor]:
+        w, dtype = self._weights.tensors, self._dtype_of(name)
+        weight, bias = self._layer(w[f"{name}.weight"].permute(0, 3, 2, 1), w[f"{name}.bias"], dtype)
+        if not (self._on_threads and can_pack(dtype)):
+            return weight, bias
+        if dtype == torch.float32 and len(weight) == weight.shape[3] >= _WINOGRAD_CHANNELS:
+            return WinogradConv2d(weight, bias)
+        return PackedConv2d(weight, bias, _stride_of(name))
 
     def _probe(self) -> Tensor:
         fbank = torch.randn(1, 100, BINS, generator=torch.Generator().manual_seed(0), device="cpu")
         return self(fbank, torch.linspace(0, 1, 26, device="cpu").view(1, 2, 13))
+
+
+def _stride_of(layer: str) -> int:
+    block, _, part = layer.rpartition(".")
+    return 1 if part == "conv2" else _STRIDES.get(block, 1)
 
 
 def _centre(fbank: Tensor) -> Tensor:

@@ -29,11 +29,15 @@ def _convolutions() -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+SHAPES = {
+    f"{name}.{part}": shape if part == "weight" else shape[:1]
+    for name, shape in (_convolutions() | {"linear": (SIZE, 5120)}).items()
+    for part in ("weight", "bias")
+}
+
+
 def load_embedder(source: str | os.PathLike[str]) -> Weights:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in (_convolutions() | {"linear": (SIZE, 5120)}).items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return load_weights(source, Architecture("embedding", shapes, _from_state_dict, _from_onnx))
+    return load_weights(source, Architecture("embedding", SHAPES, _from_state_dict, _from_onnx))
 
 
 def _from_state_dict(state: Tensors) -> Tensors:

@@ -41,4 +41,5 @@ def precision(dtype: torch.dtype, tf32: bool) -> str:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any) -> None:
-    kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages)
+    # Fused multiply-adds are asked for, because Triton 3.9 warns that they will cease to be its default.
+    kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True)

@@ -11,8 +11,6 @@ from torch import Tensor
 from lightning_vocal.kernels.launch import New, Op, jit, launch, precision, tl
 from lightning_vocal.kernels.tiles import Tile, choose_tile
 
-AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-
 
 def reference(
     x: Tensor,
@@ -47,8 +45,6 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     if x.dtype != torch.bfloat16:
         return F.conv2d(x, weight, bias.to(x.dtype), stride, padding)
     # A bias rounded to bf16 is wrong alike in every frame, so no pooling averages its error away.
-    if x.is_cpu and AVX512:
-        return torch.mkldnn_convolution(x, weight, bias, [padding] * 2, [stride] * 2, [1, 1], 1)
     return F.conv2d(x, weight, None, stride, padding).add_(bias[:, None, None])
 
 

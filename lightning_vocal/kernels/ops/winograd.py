@@ -1,45 +1,62 @@
-"""A 3×3 convolution for the CPU in a fifth of the multiplications: Winograd's F(5×5, 3×3).
+"""A 3×3 convolution for the CPU in 7/15 of the multiplications: Winograd's F(5, 3) along the width.
 
-Each 5×5 block of outputs is a product of polynomials, evaluated at seven points a side, multiplied there
-and interpolated back. Five divides every height of the ResNet's feature maps. The relative error in
-float32 is below 1e-5. `_conv2d.reference` is its reference.
+Five adjacent outputs are a product of polynomials, which are evaluated at seven points, multiplied there and
+interpolated back. Along the height each point is an ordinary convolution, which oneDNN runs at full speed.
+The relative error in float32 is below 1e-5.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STRIP = 25  # block rows at a time, so that the transformed blocks stay in the cache
+from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d
+
+_POINTS = (0, 1, -1, 2, -2, 0.5)  # and infinity
 
 
 def _powers(count: int) -> Tensor:
-    """`(7, count)`: evaluates a polynomial at 0, ±1, ±2, 1/2 and infinity."""
-    points = torch.tensor([0, 1, -1, 2, -2, 0.5], dtype=torch.float64, device="cpu")
-    return torch.cat(
-        [torch.vander(points, count, increasing=True), points.new_tensor([[0] * (count - 1) + [1]])]
-    )
+    """`(7, count)`: evaluates a polynomial at the points."""
+    points = torch.tensor(_POINTS, dtype=torch.float64, device="cpu")
+    at_infinity = points.new_tensor([[0] * (count - 1) + [1]])
+    return torch.cat([torch.vander(points, count, increasing=True), at_infinity])
 
 
 _INTO = _powers(7).inverse().T.float().contiguous()
 _BACK = _powers(5).T.float().contiguous()
 
 
-def transform_weight(weight: Tensor) -> Tensor:
-    """`(filters, 3, 3, channels)` to `(49, channels, filters)`."""
-    points = torch.kron(_powers(3), _powers(3))
-    return (points @ weight.double().permute(1, 2, 3, 0).reshape(9, -1)).float().view(49, -1, len(weight))
+class WinogradConv2d:
+    """`PackedConv2d` for a 3×3 weight in float32, a stride of 1, one image, and a width that 5 divides."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        at_points = torch.einsum("pw,fhwc->pfhc", _powers(3), weight.double()).float()
+        # What is added at the point 1 reaches all five outputs unchanged.
+        biases = [bias if point == 1 else None for point in (*_POINTS, None)]
+        self._convolutions = list(map(PackedConv2d, at_points[:, :, :, None], biases))
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
+        _, height, width, channels = x.shape
+        count = width // 5
+        blocks = F.pad(_columns(x), (0, 0, 1, 1)).unfold(0, 7, 5).mT
+        points = x.new_empty(7, count, height * channels)
+        torch.bmm(_INTO.expand(count, 7, 7), blocks, out=points.transpose(0, 1))
+        products = [
+            _columns(convolve(_image(point, height), relu=False))
+            for convolve, point in zip(self._convolutions, points, strict=True)
+        ]
+        factors = _BACK.expand(count, 5, 7), torch.stack(products, 1)
+        y = (
+            torch.bmm(*factors)
+            if residual is None
+            else _columns(residual).view(count, 5, -1).baddbmm_(*factors)
+        )
+        return _image((y.relu_() if relu else y).flatten(0, 1), height)
 
 
-def winograd(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`relu(conv(x) + bias + residual)` for `(1, height, width, channels)` and a transformed weight."""
-    _, height, width, channels = x.shape
-    blocks = F.pad(x[0], (0, 0, 1, 1 + -width % 5, 1, 1 + -height % 5)).unfold(0, 7, 5).unfold(1, 7, 5)
-    rows, columns = blocks.shape[:2]
-    out = x.new_empty(rows, 5, columns, 5, len(bias))
-    for strip, result in zip(blocks.split(_STRIP), out.split(_STRIP), strict=True):
-        points = _INTO @ (_INTO @ strip.permute(3, 4, 0, 1, 2).reshape(7, -1)).view(7, 7, -1)
-        products = points.view(49, -1, channels) @ weight
-        y = _BACK @ (_BACK @ products.view(7, -1)).view(5, 7, -1)
-        torch.add(y.view(5, 5, len(strip), columns, -1).permute(2, 0, 3, 1, 4), bias, out=result)
-    out = out.view(1, rows * 5, columns * 5, -1)[:, :height, :width]
-    return (out if residual is None else out.add_(residual)).relu_()
+def _columns(image: Tensor) -> Tensor:
+    """`(1, height, width, channels)` to `(width, height * channels)`."""
+    return image[0].transpose(0, 1).flatten(1)
+
+
+def _image(columns: Tensor, height: int) -> Tensor:
+    return columns.view(1, len(columns), height, -1).transpose(1, 2)
