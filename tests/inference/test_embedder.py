@@ -1,5 +1,7 @@
 """Seeded weights, against a plain ResNet34, torchaudio's Kaldi filter bank and pyannote's embeddings."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,12 +85,13 @@ def test_bf16_keeps_its_cosine_on_a_hard_window(embedding_weights, speech, devic
     assert_alike(model(fbank), ResNet34(load_file(embedding_weights))(fbank))
 
 
+@pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize(("math", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03)])
-def test_a_processor_without_avx512(seeded_embedder, fbanks, monkeypatch, math, tolerance):
-    for module in ("inference.embedder", "kernels.ops.conv2d"):
-        monkeypatch.setattr(f"lightning_vocal.{module}.AVX512", False)
+def test_with_and_without_packed_weights(seeded_embedder, fbanks, monkeypatch, math, tolerance, packed):
+    if not packed:
+        monkeypatch.setattr("lightning_vocal.inference.embedder.can_pack", lambda dtype: False)
     fbank = fbanks[:1, 700:764]
-    result = Embedder.from_pretrained(seeded_embedder, math=math)(fbank)
+    result = copy.deepcopy(Embedder.from_pretrained(seeded_embedder, math=math))(fbank)
     expected = ResNet34(load_file(seeded_embedder))(fbank)
     assert (result - expected).norm() < tolerance * expected.norm()
 

@@ -1,5 +1,6 @@
 """Each kernel and each reference against torch.nn in float64, on odd shapes, into memory full of NaN."""
 
+import pickle
 from math import prod
 
 import numpy as np
@@ -15,8 +16,9 @@ from lightning_vocal.kernels.ops.conv2d import conv2d
 from lightning_vocal.kernels.ops.conv_pool import conv_pool
 from lightning_vocal.kernels.ops.instance_norm import instance_norm
 from lightning_vocal.kernels.ops.lstm import lstm
+from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d, can_pack
 from lightning_vocal.kernels.ops.stats_pool import stats_pool
-from lightning_vocal.kernels.ops.winograd import transform_weight, winograd
+from lightning_vocal.kernels.ops.winograd import WinogradConv2d
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3}  # of the largest error, over the largest value
 GUARD = 256
@@ -145,10 +147,27 @@ def test_lstm(kernel_device, math, batch, steps, scale):
     check(lstm, kernel_device, math, library(x)[0], gates, weight, dtype=DTYPES[math])
 
 
-@pytest.mark.parametrize("shape", [(1, 131, 10, 64), (1, 1, 1, 3), (1, 8, 13, 5)])
-def test_winograd(shape):
-    x, weight, bias = torch.randn(shape), torch.randn(6, 3, 3, shape[3]), torch.randn(6)
-    residual = torch.randn(*shape[:3], 6)
-    expected = conv2d.reference(x.double(), weight.double(), bias, residual.double())
-    result = winograd(x, transform_weight(weight), bias, residual)
-    assert (result - expected).norm() < 1e-5 * expected.norm()
+@pytest.mark.parametrize("relu", [True, False])
+@pytest.mark.parametrize(
+    ("layer", "shape", "size", "stride", "dtype"),
+    [
+        (PackedConv2d, (2, 7, 11, 1), 3, 1, torch.float32),
+        (PackedConv2d, (1, 9, 6, 32), 3, 2, torch.float32),
+        (PackedConv2d, (1, 1, 6, 5), 1, 2, torch.float32),
+        (PackedConv2d, (1, 9, 6, 32), 3, 1, torch.bfloat16),
+        (WinogradConv2d, (1, 131, 10, 64), 3, 1, torch.float32),
+        (WinogradConv2d, (1, 1, 5, 3), 3, 1, torch.float32),
+    ],
+)
+def test_the_cpus_convolutions(layer, shape, size, stride, dtype, relu):
+    if not can_pack(dtype):
+        pytest.skip(f"this processor has no packed convolution in {dtype}")
+    x, weight = torch.randn(shape).to(dtype), torch.randn(6, size, size, shape[3]).to(dtype)
+    bias = torch.randn(6)
+    convolve = pickle.loads(pickle.dumps(layer(weight, bias, *[stride] * (stride > 1))))
+    linear = conv2d.reference(x.double(), weight.double(), bias, stride=stride, slope=1.0)
+    first = linear.relu() if relu else linear
+    second = (linear + first).relu() if relu else linear + first
+    result, tolerance = convolve(x, relu=relu), 1e-5 if dtype == torch.float32 else 5e-3
+    assert (result - first).norm() < tolerance * first.norm()
+    assert (convolve(x, result, relu=relu) - second).norm() < tolerance * second.norm()

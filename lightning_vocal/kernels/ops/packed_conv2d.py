@@ -40,12 +40,13 @@ class PackedConv2d:
             residual += self(x, relu=False)
             return residual.relu_() if relu else residual
         convolution = x.transpose(1, 3), self._weight, self._bias, *self._geometry
-        activation: tuple = "relu" if relu else "none", [], None
         if residual is None:
-            y = _ONEDNN._convolution_pointwise(*convolution, *activation)  # noqa: SLF001
+            y = _ONEDNN._convolution_pointwise(*convolution, "relu" if relu else "none", [], None)  # noqa: SLF001
         else:
-            add_to = _ONEDNN._convolution_pointwise_.binary  # noqa: SLF001
-            y = add_to(residual.transpose(1, 3), *convolution, "add", None, *activation)
+            add_to = _ONEDNN._convolution_pointwise_.binary
+            y = add_to(
+                residual.transpose(1, 3), *convolution, "add", None, "relu" if relu else None, [], None
+            )
         return y.transpose(1, 3)
 
     def __reduce__(self) -> tuple[Any, ...]:
