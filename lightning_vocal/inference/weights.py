@@ -13,8 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_vocal.errors import UsageError, import_extra
+from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
+from lightning_vocal.inference.hub import download
 from lightning_vocal.inference.onnx import Layer, read_layers
 
 FORMAT_VERSION = 1
@@ -127,22 +128,5 @@ def locate(source: str | os.PathLike[str]) -> Path:
         and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
         and path.suffix.lower() not in _SUFFIXES
     ):
-        return _download(source)
+        return download(source, _USUAL_NAMES)
     raise FileNotFoundError(f"No such weights file or folder: {source}")
-
-
-def _download(repository: str) -> Path:
-    hub = import_extra("huggingface_hub", "pretrained")
-    # A copy in the cache is used without asking the hub, so that a score's model never changes under a run.
-    for name in _USUAL_NAMES:
-        if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-            return Path(cached)
-    for name in _USUAL_NAMES:
-        try:
-            return Path(hub.hf_hub_download(repository, name))
-        except (hub.errors.EntryNotFoundError, OSError) as error:
-            failure = error
-    raise OSError(
-        f"{repository} is not a local folder, and none of {', '.join(_USUAL_NAMES)} could be "
-        f"downloaded from the Hugging Face hub under that name: {failure}"
-    ) from failure

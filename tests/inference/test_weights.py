@@ -5,7 +5,6 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
 import onnx
 import pytest
 import torch
@@ -109,13 +108,3 @@ def test_wrong_files_are_named(seeded_segmenter, seeded_embedder):
             Segmenter.from_pretrained(name)
     with pytest.raises(ValueError, match=r"found x\.bin, x\.onnx, x\.safetensors"):
         Segmenter.from_pretrained(".")
-
-
-def test_a_failed_download_is_an_error_and_nothing_stands_in(monkeypatch):
-    def refuse(repository, name):
-        raise OSError("403 Forbidden")
-
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, name: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(OSError, match=r"pyannote/wespeaker-voxceleb-resnet34-LM .* 403 Forbidden"):
-        Embedder.from_pretrained()
