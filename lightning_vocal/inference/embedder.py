@@ -42,6 +42,7 @@ class Embedder(Model):
 
     _MATHS = ("fp32", "tf32", "fp16", "bf16")
     _CLASSES = (1, 2, 4, 8, 16, 32)
+    _TIMED_SHAPE = (8, _WINDOW_FRAMES, BINS)
 
     @classmethod
     def from_pretrained(
@@ -59,7 +60,7 @@ class Embedder(Model):
             source: A hub name, a folder, or an ONNX, safetensors, pyannote or WeSpeaker checkpoint file.
             math: "fp32", "tf32", "fp16" or "bf16". The filter bank, the pooling and all sums stay in fp32.
                 Under "bf16", the first stage is in fp16 on CUDA and in fp32 on the CPU.
-            backend: "triton", "torch", or "auto": Triton on CUDA, once it has agreed with PyTorch there.
+            backend: "triton", "torch", or "auto": Triton where it is faster than PyTorch, and agrees.
             cuda_graph: Whether to capture each batch class once and replay it.
         """
         return cls(load_embedder(source), device=device, math=math, backend=backend, cuda_graph=cuda_graph)
@@ -156,7 +157,7 @@ class Embedder(Model):
     def _prepare(self) -> dict[str, Any]:
         if self._on_threads:
             # glibc keeps up to twice the largest block that it has freed, if that was under 32 MiB. Without
-            # this one, it would return the feature maps to the system after each window and fault them in again.
+            # this one, it would give the feature maps back after each window, and fault them in again.
             torch.empty(31 << 20, dtype=torch.uint8, device=self.device)
         w = self._weights.tensors
         # The published layout has frequency before time, and pools channels before frequency.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_vocal.errors import UsageError, require_choice
+from lightning_vocal.inference.backends import Times, milliseconds, remembered_path, why_not_triton
 from lightning_vocal.inference.precision import DTYPES, float32_precision, own_math
 from lightning_vocal.inference.runner import Runner
 from lightning_vocal.inference.weights import Weights, save_weights
@@ -25,6 +26,7 @@ class Model:
 
     _MATHS: ClassVar[Sequence[str]]
     _CLASSES: ClassVar[Sequence[int]]
+    _TIMED_SHAPE: ClassVar[tuple[int, ...]]  # "auto" times a batch of this shape, and its first window alone
 
     backend: str
     """"triton" or "torch": what was chosen."""
@@ -41,10 +43,10 @@ class Model:
         self._tf32 = math == "tf32"
         self._cuda_graph = cuda_graph
         self._closed = False
-        if backend == "auto" and self.device.type == "cuda":
-            self._try_triton()
+        if backend == "auto":
+            self._choose()
         else:
-            self._start("torch" if backend == "auto" else backend)
+            self._start(backend)
 
     @property
     def retained_bytes(self) -> int:
@@ -60,6 +62,9 @@ class Model:
         self._closed = True
         self._reset()
 
+    def __call__(self, batch: Tensor, /) -> Tensor:
+        raise NotImplementedError
+
     def __enter__(self) -> Self:
         return self
 
@@ -74,33 +79,61 @@ class Model:
         """The result for a small, fixed input."""
         raise NotImplementedError
 
+    def _paths(self) -> Sequence[str]:
+        """What "auto" chooses among: "torch", and one or more ways of using the kernels."""
+        return "torch", "triton"
+
     def _reset(self) -> None:
         self._layers: dict[str, Any] = {}
         self._runner = Runner(self.device, self._CLASSES, self._cuda_graph)
 
-    def _start(self, backend: str) -> None:
-        if backend == "triton":
+    def _start(self, path: str) -> None:
+        self._path = path
+        self.backend = "torch" if path == "torch" else "triton"
+        if self.backend == "triton":
             _require_triton(self.device, self.math)
-        self.backend = backend
         self._reset()
         with self._running():
             self._layers = self._prepare()
 
-    def _try_triton(self) -> None:
-        with type(self)(
-            self._weights, device=self.device, math="fp32", backend="torch", cuda_graph=False
-        ) as plain:
-            expected = plain._probe()  # noqa: SLF001
+    def _choose(self) -> None:
+        """Take the kernels if they are faster here and give PyTorch's values."""
         try:
-            self._start("triton")
-            error = ((self._probe() - expected).norm() / expected.norm()).item()
-            if error <= _PROBE_TOLERANCE[self.math]:
+            if (path := self._fastest_path()) != "torch":
+                self._start(path)
+                self._require_agreement()
                 return
-            reason = f"they differ from PyTorch by {error:.1e}, relatively"
         except Exception as failure:  # a compiler, a driver or a launcher can fail in any way
             reason = f"{type(failure).__name__}: {failure}"
-        warnings.warn(f"{type(self).__name__} uses PyTorch, not its Triton kernels: {reason}", stacklevel=2)
+            warnings.warn(
+                f"{type(self).__name__} uses PyTorch, not its Triton kernels: {reason}", stacklevel=2
+            )
         self._start("torch")
+
+    def _fastest_path(self) -> str:
+        paths, obstacle = self._paths(), why_not_triton(self.device)
+        if "torch" not in paths and obstacle and self.device.type == "cuda":
+            raise RuntimeError(obstacle)  # a kernel was asked for by name, so say why it is not used
+        if obstacle or len(paths) == 1:
+            return "torch" if obstacle else paths[0]
+        settings = {"model": self._weights.model, "math": self.math, "cuda_graph": self._cuda_graph}
+        return remembered_path(settings | {"paths": paths}, self.device, self._time_paths)
+
+    def _time_paths(self) -> Times:
+        noise = torch.randn(self._TIMED_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+        batch, times = noise.to(self.device), {}
+        for path in self._paths():
+            self._start(path)
+            times[path] = [milliseconds(partial(self, x), self.device) for x in (batch, batch[:1])]
+        return times
+
+    def _require_agreement(self) -> None:
+        options = {"device": self.device, "math": "fp32", "backend": "torch", "cuda_graph": False}
+        with type(self)(self._weights, **options) as plain:  # type: ignore[arg-type]
+            expected = plain._probe()  # noqa: SLF001
+        error = ((self._probe() - expected).norm() / expected.norm()).item()
+        if not error <= _PROBE_TOLERANCE[self.math]:
+            raise ArithmeticError(f"they differ from PyTorch by {error:.1e}, relatively")
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -139,3 +172,5 @@ def _require_triton(device: torch.device, math: str) -> None:
         )
     if math == "bf16" and INTERPRETED:
         raise UsageError("Triton's interpreter cannot multiply in bf16.")
+    if device.type == "cuda" and (obstacle := why_not_triton(device)):
+        warnings.warn(f"backend='triton' was asked for, but {obstacle}.", stacklevel=2)

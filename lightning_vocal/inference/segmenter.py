@@ -55,6 +55,7 @@ class Segmenter(Model):
 
     _MATHS = ("fp32", "tf32", "fp16")
     _CLASSES = (1, 8, 32, 64, 128, 256)
+    _TIMED_SHAPE = (32, WINDOW_SAMPLES)
 
     def __init__(self, weights: Weights, *, lstm: str = "auto", **options: Any) -> None:
         require_choice("lstm", lstm, ("auto", "standard", "persistent"))
@@ -80,8 +81,8 @@ class Segmenter(Model):
         Args:
             source: A hub name, a folder, or an ONNX, safetensors or pyannote checkpoint file.
             math: "fp32", "tf32" or "fp16". The sinc filters and all sums stay in fp32.
-            backend: "triton", "torch", or "auto": Triton on CUDA, once it has agreed with PyTorch there.
-            lstm: "persistent" (ours), "standard" (PyTorch's), or "auto": ours with the Triton backend.
+            backend: "triton", "torch", or "auto": Triton where it is faster than PyTorch, and agrees.
+            lstm: "persistent" (ours), "standard" (PyTorch's), or "auto", which `backend` decides.
             cuda_graph: Whether to capture each batch class once and replay it.
         """
         weights = load_segmenter(source)
@@ -206,9 +207,14 @@ class Segmenter(Model):
 
         return torch.cat(spread(run, batches))
 
+    def _paths(self) -> list[str]:
+        if self._lstm == "persistent":
+            return ["triton"]
+        return ["torch", "triton, standard LSTM", *["triton"] * (self._lstm == "auto")]
+
     @property
     def _persistent(self) -> bool:
-        return self.backend == "triton" and self._lstm != "standard"
+        return self._path == "triton" and self._lstm != "standard"
 
     def _prepare(self) -> dict[str, Any]:
         w = {name: _pad_channels(tensor) for name, tensor in self._weights.tensors.items()}

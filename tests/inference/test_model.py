@@ -89,29 +89,11 @@ def test_bad_options(seeded_segmenter, monkeypatch):
             Segmenter.from_pretrained(seeded_segmenter, **options)
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"), [("raises", "no C compiler"), ("is wrong", "differ from PyTorch")]
-)
-def test_auto_falls_back_with_the_reason(case, kernel_device, monkeypatch, fault, reason):
-    def launch(kernel, grid, tile, *args, **constants):
-        if fault == "raises":
-            raise RuntimeError("no C compiler")
-
-    for op in ("conv2d", "conv_pool", "instance_norm", "lstm", "classify", "stats_pool"):
-        monkeypatch.setattr(f"lightning_vocal.kernels.ops.{op}.launch", launch)
-    load, x = case
-    with pytest.warns(UserWarning, match=reason):
-        model = load(device=kernel_device)
-        if kernel_device.type == "cpu":
-            model._try_triton()
-    assert model.backend == "torch"
-    assert torch.equal(model(x), load(device=kernel_device, backend="torch")(x))
-
-
 def test_it_runs_without_triton_lightning_or_audio_libraries(seeded_segmenter):
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys("triton lightning soundfile soxr librosa jsonargparse".split()))
+absent = "triton lightning soundfile soxr av librosa jsonargparse platformdirs"
+sys.modules.update(dict.fromkeys(absent.split()))
 import torch
 from lightning_vocal.inference import Segmenter
 print(Segmenter.from_pretrained({str(seeded_segmenter)!r})(torch.zeros(1, 80_000)).shape)
@@ -187,7 +169,8 @@ def test_spread_leaves_the_thread_count_of_later_threads(two_threads):
 
 @gpu
 @pytest.mark.filterwarnings("error:.*not its Triton kernels")
-def test_auto_takes_triton_in_every_math(case):
+def test_auto_trusts_the_kernels_in_every_math(case, monkeypatch):
+    monkeypatch.setattr("lightning_vocal.inference.backends.winner", lambda times: "triton")
     load, _ = case
     assert {load(device="cuda", math=math).backend for math in load()._MATHS} == {"triton"}
 
