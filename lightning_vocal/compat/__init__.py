@@ -8,7 +8,7 @@ from lightning_vocal.compat.callbacks import (
     callbacks_of,
     drop_callback,
     put_callback_first,
-    saves_by_the_clock,
+    save_by_the_clock,
 )
 from lightning_vocal.compat.ddp import (
     broadcast_from_rank_zero,
@@ -21,7 +21,6 @@ from lightning_vocal.compat.evaluation import (
     batch_to_device,
     eval_loaders,
     loader_with,
-    log_reduced,
     opening_eval_loaders_in,
     overriding,
     preparing_eval_loaders,
@@ -38,20 +37,26 @@ from lightning_vocal.compat.fsdp import (
     no_reshard_after_forward,
     set_data_parallel_size,
 )
+from lightning_vocal.compat.launch import explain_mixed_imports, send_with_weights, undo_compile
+from lightning_vocal.compat.monitors import ValidationLog
+from lightning_vocal.compat.progress_bar import compact_progress_bar
 from lightning_vocal.compat.resume import (
     leave_resumed_epoch,
     restart_train_loaders,
+    resume_from,
     train_loaders,
     validate_if_due,
+    validate_now,
     write_loop_position,
 )
 from lightning_vocal.compat.updates import (
     call_before_optimizer_step,
     count_update,
+    has_optimizer_hook,
     lerp_each,
-    logger_step,
     scale_each,
     set_last_batch,
     set_logger_step,
+    step_scheduler,
     uncount_batch,
 )

@@ -1,8 +1,10 @@
 """The Trainer's list of callbacks, and a hook that comes before all of Lightning's."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 
 def callbacks_of(trainer: Any) -> list[Callback]:
@@ -19,9 +21,17 @@ def drop_callback(trainer: Any, callback: Callback) -> None:
     trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
 
-def saves_by_the_clock(callback: object) -> bool:
-    """Whether this is a ModelCheckpoint with a `train_time_interval`."""
-    return getattr(callback, "_train_time_interval", None) is not None
+def save_by_the_clock(trainer: Any) -> None:
+    """Serve each `ModelCheckpoint(train_time_interval=...)`, which does nothing under manual optimization.
+
+    It is shown a module that optimizes automatically, and then goes by rank 0's clock on all ranks.
+    """
+    automatic: Any = SimpleNamespace(automatic_optimization=True)
+    for saver in trainer.callbacks:
+        if isinstance(saver, ModelCheckpoint) and saver._train_time_interval is not None:
+            ModelCheckpoint.on_train_batch_end(
+                saver, trainer, automatic, None, None, trainer.fit_loop.batch_idx
+            )
 
 
 class EarlyCallback(Callback):

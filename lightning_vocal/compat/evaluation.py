@@ -1,4 +1,4 @@
-"""Lightning's evaluation loops: their loaders and their logging.
+"""Lightning's evaluation loops and their loaders.
 
 Three of the loops' methods are patched here. Each patch names the guarantee that no public hook can give.
 """
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader
@@ -103,18 +102,6 @@ def batch_to_device(trainer: Trainer, batch: Any, loader_index: int) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
-
-
-def log_reduced(trainer: Trainer, name: str, value: float) -> None:
-    """Log, in float64, a value that all ranks already agree on.
-
-    `self.log` would either advise `sync_dist=True` or, given it, run a collective whenever the value is
-    first read, which hangs a hook that reads `callback_metrics` on rank 0 alone.
-    """
-    results, hook = trainer._results, trainer.lightning_module._current_fx_name
-    assert results is not None and hook is not None
-    tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-    results.log(hook, name, tensor, batch_size=1, add_dataloader_idx=False, sync_dist=True)
 
 
 def loader_with(loader: DataLoader, **attributes: Any) -> DataLoader:

@@ -27,9 +27,22 @@ def validate_if_due(trainer: Trainer) -> None:
     """Run the validation that follows the batch just completed, if one does."""
     loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     if fetcher is not None and loop._should_check_val_fx(fetcher):
-        trainer.validating = True
-        loop.val_loop.run()
-        trainer.training = True
+        validate_now(trainer)
+
+
+def validate_now(trainer: Trainer) -> None:
+    """Run the fit's validation loop, from a hook between two batches."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def resume_from(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """From `setup`, have `fit` resume from a checkpoint made in memory, unless it was given a `ckpt_path`."""
+    loop = trainer.fit_loop.state_dict()
+    steps = dict.fromkeys(("ready", "completed"), checkpoint["global_step"])
+    loop["epoch_loop.manual_optimization.optim_step_progress"].update(total=steps, current=steps)
+    trainer._checkpoint_connector._loaded_checkpoint = checkpoint | {"loops": {"fit_loop": loop}}
 
 
 def leave_resumed_epoch(trainer: Trainer) -> None:

@@ -1,7 +1,9 @@
 """Counting updates and calling their hooks, which Lightning leaves undone for a raw optimizer."""
 
+from typing import Any
+
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer import call
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,6 +29,19 @@ def call_before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
     call._call_lightning_module_hook(trainer, "on_before_optimizer_step", optimizer)
 
 
+def has_optimizer_hook(trainer: Any) -> bool:
+    """Whether the module or a callback defines `on_before_optimizer_step`."""
+    owners = trainer.lightning_module, *trainer.callbacks
+    empty = LightningModule.on_before_optimizer_step, Callback.on_before_optimizer_step
+    return any(getattr(each.on_before_optimizer_step, "__func__", None) not in empty for each in owners)
+
+
+def step_scheduler(scheduler: Any) -> None:
+    """Step it without PyTorch's warning that its optimizer has not stepped, which may be meant."""
+    scheduler.optimizer._opt_called = True
+    scheduler.step()
+
+
 def set_last_batch(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
@@ -38,7 +53,7 @@ def uncount_batch(trainer: Trainer) -> None:
     progress.current.ready -= 1
 
 
-def scale_each(tensors: list[Tensor], factor: float) -> None:
+def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
 

@@ -1,14 +1,22 @@
 """Making all ranks validate together, and end an epoch when the one with the fewest batches does."""
 
 import math
+from collections.abc import Sized
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_vocal.compat import put_callback_first, set_last_batch, uncount_batch, validating_together
+from lightning_vocal.compat import (
+    put_callback_first,
+    set_last_batch,
+    train_loaders,
+    uncount_batch,
+    validating_together,
+)
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 
@@ -22,8 +30,10 @@ def keep_lockstep(trainer: Trainer) -> None:
 class _Lockstep(Callback):
     def __init__(self) -> None:
         self._training = ExitStack()
+        self._settled_epoch: int | None = None  # one whose length the ranks agree on, and need not ask again
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settled_epoch = None
         self._training.enter_context(validating_together(trainer))
 
     def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
@@ -32,8 +42,11 @@ class _Lockstep(Callback):
     on_exception = on_train_end  # type: ignore[assignment]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
-        supply = _least(trainer, _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES)
-        if supply != _MORE_BATCHES:
+        supply = _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES
+        if self._settled_epoch != trainer.current_epoch:
+            supply, exact = _least(trainer, supply)
+            self._settled_epoch = trainer.current_epoch if exact else None
+        if supply != _MORE_BATCHES or trainer.fit_loop.batch_idx + 1 >= trainer.fit_loop.max_batches:
             set_last_batch(trainer)
         if supply == _NO_BATCH:
             uncount_batch(trainer)
@@ -52,15 +65,35 @@ def was_stopped(trainer: Trainer) -> bool:
     return trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
 
 
-def _least(trainer: Trainer, supply: int) -> int:
-    """Cut the epoch's length and its validation interval to the shortest rank's; return the least supply."""
+def _least(trainer: Trainer, supply: int) -> tuple[int, bool]:
+    """Cut the epoch's length and its validation interval to the shortest rank's.
+
+    Return the least supply, and whether every rank's loaders are as long as they say.
+    """
     loop = trainer.fit_loop
-    mine = [supply, loop.max_batches, trainer.val_check_batch or math.inf]
+    mine = [
+        supply,
+        all(map(_has_exact_length, train_loaders(trainer))),
+        loop.max_batches,
+        trainer.val_check_batch or math.inf,
+    ]
     least = torch.tensor(mine, dtype=torch.float64, device=trainer.strategy.root_device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
-    supply, batches, interval = least.tolist()
+    supply, exact, batches, interval = least.tolist()
     if math.isfinite(batches):
         loop.max_batches = int(batches)
     if math.isfinite(interval):
         trainer.val_check_batch = int(interval)
-    return int(supply)
+    return int(supply), bool(exact)
+
+
+def _has_exact_length(loader: object) -> bool:
+    """A user's own loader or sampler may only estimate its length, as many that fill batches by size do."""
+    parts = [loader]
+    if isinstance(loader, DataLoader):
+        if isinstance(loader.dataset, IterableDataset):
+            return False
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        parts += [sampler, getattr(sampler, "sampler", sampler)]
+    packages = {type(part).__module__.partition(".")[0] for part in parts}
+    return isinstance(loader, Sized) and packages <= {"torch", "lightning_vocal"}

@@ -1,7 +1,7 @@
 """Bringing the ranks' results together, through the process group alone."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-
-from lightning_vocal.means import WeightedMeans
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -74,17 +73,21 @@ def _from_all(value: T, world_size: int) -> list[T]:
     return values
 
 
-def add_ranks(own: WeightedMeans, names: list[str], device: torch.device) -> WeightedMeans:
-    """Merge all ranks' means in one small collective, which is cheap enough for every training step.
+def gather_numbers(
+    numbers: Sequence[Tensor | float], device: torch.device, world_size: int
+) -> list[list[float]]:
+    """Each rank's scalars, on the host, for one wait on the device and one small collective.
 
-    `names` lists the names that the ranks have agreed on. Start with an empty list and pass it every time:
-    it grows, in a second round, when any rank brings a new name.
+    All ranks must give equally many.
     """
-    rows = [(len(own.sums.keys() - names), 0.0), *(own.sums.get(name, (0.0, 0.0)) for name in names)]
-    table = torch.tensor(rows, dtype=torch.float64, device=device)
-    dist.all_reduce(table)
-    (new_names, _), *rows = table.tolist()
-    if not new_names:
-        return WeightedMeans(dict(zip(names, rows, strict=True)))
-    names[:] = sorted(set(names).union(*_from_all(list(own.sums), dist.get_world_size())))
-    return add_ranks(own, names, device)
+    far = {i: x.detach() for i, x in enumerate(numbers) if isinstance(x, Tensor) and x.device.type != "cpu"}
+    near = [0.0 if i in far else x.item() if isinstance(x, Tensor) else x for i, x in enumerate(numbers)]
+    if world_size == 1:  # with no float64 on the device, as Apple's have none
+        copied = dict(zip(far, torch.stack(list(far.values())).tolist(), strict=True)) if far else {}
+        return [[copied.get(index, value) for index, value in enumerate(near)]]
+    row = torch.tensor(near, dtype=torch.float64).to(device, non_blocking=True)
+    if far:
+        row = torch.stack([far.get(index, value) for index, value in enumerate(row)])
+    table = row.new_empty(world_size * len(row))
+    dist.all_gather(list(table.chunk(world_size)), row)
+    return table.view(world_size, -1).tolist()

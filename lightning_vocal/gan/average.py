@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_vocal.checkpoints import uncompiled
-from lightning_vocal.compat import lerp_each
+from lightning_vocal.compat import callbacks_of, lerp_each
 from lightning_vocal.distributed import laid_out_like, local, reshard, whole
 from lightning_vocal.gan.progress import ModuleCallback
 
@@ -26,12 +28,20 @@ class MovingAverage(ModuleCallback):
         self._training_weights: list[Tensor] | None = None  # set while the generator holds the average
         self._evaluation = ExitStack()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """In a copy made during validation, the average that the generator holds is simply its weights."""
+        return vars(self) | {"_training_weights": None, "_evaluation": ExitStack()}
+
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Begin at the generator's weights, or go on from the averages that were loaded."""
         if self.decay is None:
             self.load({})  # a loaded average would go stale
-        else:
-            self._parameters, self._local_averages = self._pair_with(pl_module.generator)
+            return
+        self._parameters, self._local_averages = self._pair_with(pl_module.generator)
+        if any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer)):
+            rank_zero_warn(
+                "Validation uses WeightAveraging's weights, and not ema_decay's. Keep one of the two."
+            )
 
     def update(self) -> None:
         if self.decay is not None:
@@ -53,6 +63,17 @@ class MovingAverage(ModuleCallback):
             if outermost:
                 self._restore(module.generator)
 
+    @contextmanager
+    def suspended(self, generator: nn.Module) -> Iterator[None]:
+        """Inside, the generator holds its training weights, even during validation."""
+        applied = self._training_weights is not None
+        self._restore(generator)
+        try:
+            yield
+        finally:
+            if applied:
+                self._apply(generator)
+
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._evaluation.enter_context(pl_module.ema_weights())
 
@@ -63,16 +84,16 @@ class MovingAverage(ModuleCallback):
     on_test_end = on_predict_end = on_exception = on_validation_end  # type: ignore[assignment]
 
     def save(self, trainer: Trainer, generator: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-        """Leave the training weights in `checkpoint` and return the averages. All ranks must call it.
+        """Leave the training weights in `checkpoint` and return the averages. All ranks must call it."""
+        if self._training_weights is not None:
+            with self.suspended(generator):
+                checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
+        return self.gathered(generator)
 
-        They are whole tensors on the CPU, under every name of a tied parameter.
-        """
+    def gathered(self, generator: nn.Module) -> dict[str, Tensor]:
+        """The averages as whole tensors on the CPU, under every name of a tied parameter. A collective."""
         if not self._averages:
             return {}
-        if self._training_weights is not None:
-            self._restore(generator)
-            checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
-            self._apply(generator)
         averages = {
             parameter: whole(self._averages[uncompiled(name)]).to("cpu", copy=True)
             for name, parameter in generator.named_parameters()

@@ -1,18 +1,29 @@
 """ESPnetGANModule: GANModule's loop around an unchanged ESPnet GAN model."""
 
-import datetime
 import os
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from lightning_vocal import compat
+from lightning_vocal.audio import Clip
+from lightning_vocal.checkpoints import espnet_state, uncompiled
+from lightning_vocal.distributed import whole
 from lightning_vocal.errors import UsageError
+from lightning_vocal.files import atomic_path
+from lightning_vocal.gan import espnet_files, espnet_recipe
 from lightning_vocal.gan.losses import TurnLosses
 from lightning_vocal.gan.module import GANModule
+from lightning_vocal.gan.progress import ModuleCallback
 
+_OWN_WEIGHTS = "An ESPnet model weights its own losses: set its lambda_* arguments instead."
 _OPTIM_IDX = {"generator": 0, "discriminator": 1}
 _CACHE = "_cache"  # where ESPnet's models keep the generator's output from one turn for the next
 
@@ -30,9 +41,16 @@ class ESPnetGANModule(GANModule):
         **options: GANModule's. The model weights its own losses, so `loss_weights` is not among them.
     """
 
+    recipe: Namespace | None = None  # the config that `from_recipe` read
+
     def __init__(self, model: nn.Module, *, clip_whole_model: bool = False, **options: Any) -> None:
         if options.get("loss_weights"):
-            raise UsageError("An ESPnet model weights its own losses: set its lambda_* arguments instead.")
+            raise UsageError(_OWN_WEIGHTS)
+        if options.get("discriminator_start_step"):
+            rank_zero_warn(
+                "discriminator_start_step holds the discriminator back, but an ESPnet model's generator loss "
+                "keeps its adversarial terms."
+            )
         owners = [
             module
             for module in model.modules()
@@ -51,27 +69,68 @@ class ESPnetGANModule(GANModule):
         self.model = model
         self._clip_whole_model = clip_whole_model
         self._cachers = [m for m in model.modules() if hasattr(m, _CACHE) and owners[0] in m.modules()]
+        self._continuation = _Continuation()
+        if type(self).synthesize is ESPnetGANModule.synthesize and not espnet_recipe.synthesizer_of(model):
+            self.synthesize = None  # type: ignore[assignment, method-assign]
+
+    @classmethod
+    def from_recipe(
+        cls, config: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None, **options: Any
+    ) -> "ESPnetGANModule":
+        """Take over a run of ESPnet's GAN-SVS, GAN-TTS or GAN codec task. `trainer.fit(module)` goes on with it.
+
+        Args:
+            config: The run's `config.yaml`, which gives the model, loaders, optimizers and schedulers.
+            checkpoint: Its `checkpoint.pth`, for the weights, the optimizers' and schedulers' states, the epoch
+                and the step. A file of weights alone starts a new run from them.
+            **options: ESPnetGANModule's, in place of the recipe's.
+        """
+        recipe = espnet_recipe.read_config(config)
+        if recipe.init_param and checkpoint is None:
+            raise UsageError(
+                f"{config} starts from init_param {recipe.init_param}. Pass that file as `checkpoint`."
+            )
+        module = cls(espnet_recipe.build_model(recipe), **espnet_recipe.module_options(recipe) | options)
+        module.recipe = recipe
+        # On the instance, as Lightning takes a class that has these methods to have data.
+        for name, build in (
+            ("train", espnet_recipe.training_loader),
+            ("val", espnet_recipe.validation_loader),
+        ):
+            if not is_overridden(f"{name}_dataloader", module):
+                setattr(module, f"{name}_dataloader", partial(build, recipe, module))
+        if checkpoint is not None:
+            saved = espnet_files.read(checkpoint)
+            espnet_files.load_weights(module.model, module.generator, saved.pop("model"), checkpoint)
+            if "optimizers" in saved:
+                module._continue_from(espnet_files.as_lightning_checkpoint(saved))
+        return module
 
     def load_espnet_weights(self, path: str | os.PathLike[str]) -> None:
-        """Load the weights in ESPnet's `checkpoint.pth` or `<N>epoch.pth`, without running any code."""
-        try:
-            with torch.serialization.safe_globals(_reporter_types()):
-                state = torch.load(path, map_location="cpu", weights_only=True)
-            state = state["model"] if "optimizers" in state else state
-            shapes = {key: value.shape for key, value in state.items()}
-        except OSError:
-            raise
-        except Exception as error:  # the unpickler raises whatever a foreign file's bytes lead it to
-            raise UsageError(
-                f"{path} is not an ESPnet checkpoint that loads without running code."
-            ) from error
-        expected = {key: value.shape for key, value in self.model.state_dict().items()}
-        if different := sorted({key for key, _ in shapes.items() ^ expected.items()}):
-            raise UsageError(
-                f"{path} is for another model: {len(different)} weights differ, first {different[0]}."
-            )
-        self.model.load_state_dict(state)
+        """Load the weights in `checkpoint.pth`, `<N>epoch.pth`, or a file of the generator's alone.
+
+        No code from the file is run.
+        """
+        espnet_files.load_weights(self.model, self.generator, espnet_files.read(path)["model"], path)
         self.reset_ema()
+
+    def save_espnet_weights(self, path: str | os.PathLike[str], ema: bool = True) -> None:
+        """Write a file like ESPnet's `<N>epoch.pth`. Under FSDP2, all ranks must call it; rank 0 writes.
+
+        Args:
+            path: The file.
+            ema: Take the generator's moving average, if there is one.
+        """
+        with self._gan_average.applied(self) if ema else self._gan_average.suspended(self.generator):
+            state = {uncompiled(k): whole(v).to("cpu", copy=True) for k, v in self.model.state_dict().items()}
+        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+            with atomic_path(path) as temporary, temporary.open("wb") as file:
+                torch.save(state, file)
+
+    def synthesize(self, batch: Any) -> list[Clip]:
+        """For SVSValidation: a GAN-SVS or GAN-TTS model's own inference. It is None for other models."""
+        names = None if isinstance(batch, Mapping) else batch[0]
+        return espnet_recipe.synthesize(self.model, names, _inputs(batch))
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """A first guess that only keeps the loss's scale; the model's own `weight` is what counts."""
@@ -81,6 +140,8 @@ class ESPnetGANModule(GANModule):
         return self.model.parameters() if self._clip_whole_model else super().clipped_parameters(network)
 
     def turn_losses(self, turn: str, batch: Any, fake: Any, needs_graph: bool) -> TurnLosses:
+        if self.loss_weights:
+            raise UsageError(_OWN_WEIGHTS)
         # Each batch carries its own cache, so a skipped turn or an accumulation can never leave a stale one.
         for module, kept in zip(self._cachers, fake or [None] * len(self._cachers), strict=True):
             setattr(module, _CACHE, kept)
@@ -89,6 +150,31 @@ class ESPnetGANModule(GANModule):
         for module in self._cachers:
             setattr(module, _CACHE, None)
         return _read_output(output, turn, made)
+
+    def configure_callbacks(self) -> list[Callback]:
+        attached = self._continuation in compat.callbacks_of(self.trainer)
+        return super().configure_callbacks() + [self._continuation] * (not attached)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        # ESPnet looks under this key first. Finding none of its own, it would silently load nothing.
+        checkpoint["module"] = espnet_state(checkpoint)
+
+    def _continue_from(self, checkpoint: dict[str, Any]) -> None:
+        self._continuation.checkpoint, self._gan_resume.step = checkpoint, checkpoint["global_step"]
+
+
+class _Continuation(ModuleCallback):
+    """Makes the next `fit` resume from where ESPnet stopped."""
+
+    checkpoint: dict[str, Any] | None = None
+
+    def setup_fit(self, trainer: Trainer) -> None:
+        if self.checkpoint:
+            compat.resume_from(
+                trainer, self.checkpoint | {"state_dict": trainer.lightning_module.state_dict()}
+            )
+            self.checkpoint = None
 
 
 def _inputs(batch: Any) -> Mapping[str, Any]:
@@ -120,10 +206,3 @@ def _read_output(output: object, turn: str, fake: Any) -> TurnLosses:
     return TurnLosses(
         loss.to(torch.promote_types(loss.dtype, torch.float32)), named, fake, float(output["weight"])
     )
-
-
-def _reporter_types() -> list[Any]:
-    """The plain values, besides tensors, in the reporter's part of `checkpoint.pth`."""
-    scalar = np.float64().__reduce__()[0]
-    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]  # NumPy 1 and 2
-    return [datetime.timedelta, np.dtype, *scalars, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]

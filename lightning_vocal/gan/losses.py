@@ -1,17 +1,21 @@
-"""One batch's losses in one turn."""
+"""One batch's losses in one turn, and their weights."""
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from types import SimpleNamespace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_vocal.errors import UsageError
+from lightning_vocal.errors import UsageError, require
+
+LossWeights = Mapping[str, float | Callable[[int], float]]
 
 _LOGGED_BESIDE_LOSSES = {
     "total", "grad_norm", "lr", "skipped_steps", "forward_seconds", "backward_seconds", "step_seconds",
@@ -35,23 +39,53 @@ class TurnLosses:
     weight: float | None = None
 
 
-def weigh(named: object, loss_weights: Mapping[str, float], hook: str) -> tuple[Tensor, dict[str, Tensor]]:
-    """Check what a loss hook returned. Return the weighted sum, and the losses as scalars."""
+def weights_at(loss_weights: LossWeights, step: int) -> dict[str, float]:
+    """Each weight as a number: a function of the step is called."""
+    weights = {key: weight(step) if callable(weight) else weight for key, weight in loss_weights.items()}
+    for key, weight in weights.items():
+        finite = isinstance(weight, SupportsFloat) and math.isfinite(weight)
+        require(
+            "loss_weights", {key: weight}, finite, "finite numbers, or functions of the step that give one"
+        )
+    return weights
+
+
+def weigh(named: object, weights: Mapping[str, float], network: str) -> tuple[Tensor, dict[str, Tensor]]:
+    """Check what a network's loss hook returned. Return the weighted sum, and the losses as scalars."""
+    hook = f"{network}_loss"
     if not isinstance(named, Mapping) or not named:
         got = "an empty one" if isinstance(named, Mapping) else f"a {type(named).__name__}"
         raise UsageError(f'{hook} must return a dict of losses, such as {{"mel": loss}}, not {got}.')
+    scalars, terms = {}, []
     for name, loss in named.items():
+        weight = weights.get(f"{network}/{name}", weights.get(name, 1))
+        if weight == 0 and isinstance(loss, Real):
+            loss = torch.tensor(float(loss))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"type {type(loss).__name__}"
             raise UsageError(f"{hook} must return scalar tensors, but {name!r} has {got}.")
         if name in _LOGGED_BESIDE_LOSSES:
             raise UsageError(f"{hook} cannot call a loss {name!r}: GANModule logs that name itself.")
-    # In float32 at least: a 16-bit loss overflows when it is weighted or scaled.
-    scalars = {
-        name: x.reshape(()).to(torch.promote_types(x.dtype, torch.float32)) for name, x in named.items()
-    }
-    terms = [loss * loss_weights[name] if name in loss_weights else loss for name, loss in scalars.items()]
-    return sum(terms[1:], terms[0]), scalars
+        # In float32 at least: a 16-bit loss overflows when it is weighted or scaled.
+        scalars[name] = loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+        if weight != 0:
+            terms.append(loss if weight == 1 else loss * weight)
+    # With no term, the backward pass reaches no parameter, and the optimizer leaves them all alone.
+    return sum(terms[1:], terms[0]) if terms else loss.new_zeros((), requires_grad=True), scalars
+
+
+def weight_warnings(loss_weights: LossWeights, names: Mapping[str, Collection[str]]) -> Iterator[str]:
+    """Keys that weight no loss, or one of each network. `names` has the losses that each has returned."""
+    full = [f"{network}/{name}" for network, own in names.items() for name in own if name != "total"]
+    matches = {key: [each for each in full if key in (each, each.partition("/")[2])] for key in loss_weights}
+    if unmatched := sorted(key for key, found in matches.items() if not found):
+        yield f"loss_weights has {unmatched}, but no loss has had such a name. There are {sorted(full)}."
+    for key, found in matches.items():
+        if len(found) > 1 and not any(each in loss_weights for each in found):
+            yield (
+                f"loss_weights has {key!r}, and both networks have a loss of that name, so it weights both. "
+                f"Write {found[0]!r}, {found[1]!r}, or both."
+            )
 
 
 @runtime_checkable
@@ -60,18 +94,22 @@ class _Dataclass(Protocol):
 
 
 def detach(nest: Any) -> Any:
-    """A copy of a nest of dicts, lists, tuples, dataclasses and namespaces, with its tensors detached."""
-    return apply_to_collection(nest, (Tensor, SimpleNamespace, _Dataclass), _detach_one)
+    return map_tensors(nest, Tensor.detach)
 
 
-def _detach_one(value: Any) -> Any:
+def map_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a nest of dicts, lists, tuples, dataclasses and namespaces, with each tensor mapped."""
+    return apply_to_collection(nest, (Tensor, SimpleNamespace, _Dataclass), _map_one, function)
+
+
+def _map_one(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Lightning's walk does not enter a namespace, and cannot write to a frozen dataclass."""
     if isinstance(value, Tensor | type):
-        return value.detach() if isinstance(value, Tensor) else value
+        return function(value) if isinstance(value, Tensor) else value
     if isinstance(value, Mapping):  # a dataclass that is a dict too, as the outputs of transformers are
-        return type(value)(**detach(dict(value)))
+        return type(value)(**map_tensors(dict(value), function))
     names = vars(value) if isinstance(value, SimpleNamespace) else [f.name for f in dataclasses.fields(value)]
     value = copy.copy(value)
     for name in names:
-        object.__setattr__(value, name, detach(getattr(value, name)))
+        object.__setattr__(value, name, map_tensors(getattr(value, name), function))
     return value

@@ -1,30 +1,33 @@
 """GANModule: the hooks that a user writes, and the adversarial training step that calls them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from lightning_vocal import compat
 from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, read_entry, uncompiled
 from lightning_vocal.distributed import count_items, reshard
-from lightning_vocal.errors import UsageError
+from lightning_vocal.errors import UsageError, require_choice
 from lightning_vocal.gan.average import MovingAverage
-from lightning_vocal.gan.buffers import Buffers
-from lightning_vocal.gan.losses import TurnLosses, detach, weigh
-from lightning_vocal.gan.options import NETWORKS, MakeOptimizer, MakeScheduler, Options
+from lightning_vocal.gan.buffers import Buffers, Replay
+from lightning_vocal.gan.checks import Checks
+from lightning_vocal.gan.losses import TurnLosses, detach, weigh, weights_at
+from lightning_vocal.gan.options import NETWORKS, MakeOptimizer, MakeScheduler, Options, require_networks
 from lightning_vocal.gan.progress import Progress
-from lightning_vocal.gan.resume import ResumeState
+from lightning_vocal.gan.resume import RESUME_SETTINGS, ResumeState
 from lightning_vocal.gan.schedules import Schedules
 from lightning_vocal.gan.trainer_setup import refuse_trainer_options
-from lightning_vocal.gan.update import NetworkUpdate, Report, frozen
+from lightning_vocal.gan.update import NetworkUpdate, Report, Updates, frozen
+from lightning_vocal.gan.validation import ValidationLosses, without_gradients_if_possible
+
+_SPAWNED_KEY = "_gan_spawned"  # in the state dict that `ddp_spawn` hands back
 
 
 @dataclass
@@ -34,6 +37,7 @@ class _Batch:
     data: Any
     weight: float
     fake: Any = None
+    replay: Replay | None = None  # if it was not
 
 
 class GANModule(LightningModule):
@@ -47,17 +51,22 @@ class GANModule(LightningModule):
         discriminator_optimizer: The same, for the discriminator.
         generator_scheduler: Builds a learning-rate scheduler from the optimizer.
         discriminator_scheduler: The same; it starts when the discriminator does.
-        scheduler_interval: Whether schedulers step after each epoch or after each step of their optimizer.
+        scheduler_interval: Schedulers step after each "epoch", after each "step" that their optimizer takes,
+            or after each "update", which follows `global_step` whatever was skipped or held back.
         scheduler_monitor: The logged key that a ReduceLROnPlateau reads, after each validation.
-        loss_weights: By the name of the loss; the others have weight 1.
+        loss_weights: By `"mel"` or `"generator/mel"`: a number, or a function of the step. The other losses
+            have weight 1, and one of weight 0 is only logged. Edits to the attribute apply from the next update.
         generator_first: Update the generator before the discriminator.
         discriminator_start_step: Until this step, `adversarial` is false and only the generator trains.
         skip_discriminator_prob: The chance that an update leaves the discriminator out.
         accumulate_batches: How many batches make one update.
-        max_grad_norm: Clips each network's gradient by itself.
+        max_grad_norm: Clips each network's gradient by itself. A dict gives a limit by network, or by
+            submodule, as in `"discriminator.duration"`.
         grad_norm_type: The p of that norm.
         ema_decay: Keeps a moving average of the generator, which validation, test and predict use.
         log_timing: Logs the seconds of each turn's forward, backward and step. It waits for the device.
+        resume_settings: Where the optimizers' or schedulers' settings differ from a checkpoint's: keep those
+            of the "checkpoint" and warn, or take the "new" ones, at the resumed step and with the saved moments.
     """
 
     generator: nn.Module
@@ -73,21 +82,25 @@ class GANModule(LightningModule):
         discriminator_optimizer: MakeOptimizer | None = None,
         generator_scheduler: MakeScheduler | None = None,
         discriminator_scheduler: MakeScheduler | None = None,
-        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        scheduler_interval: Literal["epoch", "step", "update"] = "epoch",
         scheduler_monitor: str | None = None,
-        loss_weights: dict[str, float] | None = None,
+        loss_weights: dict[str, float | Callable[[int], float]] | None = None,
         generator_first: bool = False,
         discriminator_start_step: int = 0,
         skip_discriminator_prob: float = 0.0,
         accumulate_batches: int = 1,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | dict[str, float | None] | None = None,
         grad_norm_type: float = 2.0,
         ema_decay: float | None = None,
         log_timing: bool = False,
+        resume_settings: Literal["checkpoint", "new"] = "checkpoint",
     ) -> None:
         super().__init__()
-        if set(generator.parameters()) & set(discriminator.parameters()):
-            raise UsageError("The generator and the discriminator must not share parameters.")
+        require_networks(generator, discriminator)
+        require_choice("resume_settings", resume_settings, RESUME_SETTINGS)
+        compat.explain_mixed_imports()
+        self.loss_weights, self.resume_settings = dict(loss_weights or {}), resume_settings
+        weights_at({key: weight for key, weight in self.loss_weights.items() if not callable(weight)}, 0)
         self.automatic_optimization = False
         self.generator, self.discriminator, self.turn = generator, discriminator, None
         self._gan_options = Options(
@@ -95,7 +108,6 @@ class GANModule(LightningModule):
             schedulers={"generator": generator_scheduler, "discriminator": discriminator_scheduler},
             scheduler_interval=scheduler_interval,
             scheduler_monitor=scheduler_monitor,
-            loss_weights=dict(loss_weights or {}),
             generator_first=generator_first,
             discriminator_start_step=discriminator_start_step,
             skip_discriminator_prob=skip_discriminator_prob,
@@ -107,12 +119,12 @@ class GANModule(LightningModule):
         )
         # The prefix keeps these apart from a subclass's own attributes.
         self._gan_group: list[_Batch] = []
-        self._gan_updates: dict[str, NetworkUpdate] = {}
-        self._gan_progress = Progress()
-        self._gan_average = MovingAverage(ema_decay)
-        self._gan_schedules = Schedules(self._gan_updates, self._gan_progress, scheduler_monitor)
-        self._gan_resume = ResumeState(self._gan_progress, accumulates=accumulate_batches > 1)
-        self._unmatched_weights = set(self._gan_options.loss_weights)
+        self._gan_weights: dict[str, float] | None = None  # `loss_weights`, for the length of an update
+        self._gan_updates, self._gan_progress = state = Updates(), Progress()
+        self._gan_average, self._gan_checks = MovingAverage(ema_decay), Checks(*state)
+        self._gan_schedules = Schedules(*state, self._gan_checks, scheduler_monitor)
+        self._gan_resume = ResumeState(*state, accumulates=accumulate_batches > 1)
+        self._gan_validation = ValidationLosses()
 
     def generate(self, batch: Any) -> Any:
         """Run the generator. Return a tensor or any nest of tensors: the loss hooks get it as `fake`."""
@@ -153,16 +165,28 @@ class GANModule(LightningModule):
             named = self.generator_loss(batch, fake)
         else:
             named = self.discriminator_loss(batch, detach(fake))
-        return TurnLosses(*weigh(named, self._gan_options.loss_weights, f"{turn}_loss"), fake)
+        weights = self._gan_weights if self.turn else None
+        return TurnLosses(
+            *weigh(named, weights or weights_at(self.loss_weights, self.global_step), turn), fake
+        )
+
+    def parameter_groups(self, network: str) -> Iterable[nn.Parameter] | Iterable[dict[str, Any]]:
+        """What the optimizer of "generator" or "discriminator" is built from; by default, its parameters."""
+        return getattr(self, network).parameters()
 
     def clipped_parameters(self, network: str) -> Iterable[nn.Parameter]:
         """The parameters whose gradients make up the norm in a network's turn; by default, its own."""
         return getattr(self, network).parameters()
 
     @property
+    def global_step(self) -> int:
+        """The updates that the weights have had. Outside `fit` too, it is that of a loaded checkpoint."""
+        return self._gan_resume.step
+
+    @property
     def adversarial(self) -> bool:
         """False until `discriminator_start_step`."""
-        return self._gan_resume.step >= self._gan_options.discriminator_start_step
+        return self.global_step >= self._gan_options.discriminator_start_step
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """A context in which the generator holds its moving average, if there is one."""
@@ -175,11 +199,11 @@ class GANModule(LightningModule):
         group.append(self._weighted(batch))
         if len(group) == options.accumulate_batches or trainer.is_last_batch:
             turns = options.turns(self.adversarial and not options.skips_discriminator(self.global_step))
-            weight = self._group_weight()
+            self._gan_weights = weights_at(self.loss_weights, self.global_step)
             self._gan_buffers.save()
             stepped = []
             for self.turn in turns:
-                report = self._train_turn(self.turn, weight, last_turn=self.turn == turns[-1])
+                report = self._train_turn(self.turn, last_turn=self.turn == turns[-1])
                 self._record_turn(self.turn, report)
                 stepped.append(report.stepped)
                 group.reverse()  # the batch whose graph was kept goes first, and frees it
@@ -187,21 +211,25 @@ class GANModule(LightningModule):
             if not all(stepped):
                 self._gan_buffers.repair()
             self._gan_buffers.synchronize(trainer)
-            self._record_update(both_turns=len(turns) == 2)
+            self._record_update()
         compat.set_logger_step(trainer, max(self.global_step - 1, 0))
 
-    def _train_turn(self, turn: str, group_weight: float, last_turn: bool) -> Report:
+    def _train_turn(self, turn: str, last_turn: bool) -> Report:
         update, group = self._gan_updates[turn], self._gan_group
+        update.begin(sum(batch.weight for batch in group))
         # Only the discriminator is ever frozen: the generator's graph is made in one turn for the next.
         with frozen(self._gan_frozen if turn == "generator" else ()):
             for batch in group:
                 last = batch is group[-1]
-                with update.timed("forward"):
+                again = batch.replay.rewound() if batch.replay else nullcontext()
+                if turn == "discriminator" and not last_turn and not last:
+                    batch.replay = Replay(self.generator, self.device)
+                with update.timed("forward"), again:
                     losses, weight = self._run_turn(turn, batch, keep_graph=last and not last_turn)
-                update.backward(losses, weight, group_weight, sync=last)
+                update.backward(losses, weight, sync=last)
         if turn == "generator" and self._gan_sharded:
             reshard(self)  # a network that no backward reached is still gathered, and frozen
-        report = update.step(group_weight)
+        report = update.step()
         for each in self._gan_updates.values():
             each.zero_grad()
         return report
@@ -219,22 +247,17 @@ class GANModule(LightningModule):
             progress.finite_at[turn] = self.current_epoch
         if report.stepped and turn == "generator":
             self._gan_average.update()
-        self._unmatched_weights -= report.values.keys()
         for name, value in (report.values | {"skipped_steps": skipped}).items():
-            self.log(f"train/{turn}/{name}", float(value), prog_bar=name == "total", batch_size=1)
+            # Given a number, `log` would copy it to the device, and the progress bar would wait to read it.
+            on_host = torch.tensor(float(value), device="cpu")
+            self.log(f"train/{turn}/{name}", on_host, prog_bar=name == "total", batch_size=1)
 
-    def _record_update(self, both_turns: bool) -> None:
-        if self._unmatched_weights and both_turns:
-            rank_zero_warn(
-                f"loss_weights has {sorted(self._unmatched_weights)}, but no loss has such a name."
-            )
-            self._unmatched_weights.clear()
+    def _record_update(self) -> None:
         self._gan_group.clear()
         self._gan_progress.record_update(self.trainer)
         compat.count_update(self.trainer)
         self._gan_resume.record_update(self.trainer)
-        if self.trainer.is_last_batch:
-            self._gan_schedules.end_epoch(self.current_epoch)
+        self._gan_schedules.end_update(self.trainer)
 
     def _weighted(self, batch: Any) -> _Batch:
         weight = float(self.batch_weight(batch))
@@ -242,22 +265,16 @@ class GANModule(LightningModule):
             raise UsageError(f"batch_weight must return a finite number, 0 or more, not {weight}.")
         return _Batch(batch, weight)
 
-    def _group_weight(self) -> float:
-        weight = sum(batch.weight for batch in self._gan_group)
-        if self.trainer.world_size == 1:
-            return weight
-        total = torch.tensor(weight, dtype=torch.float64, device=self.device)
-        torch.distributed.all_reduce(total)
-        return total.item()
-
-    @torch.no_grad()
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, for SVSValidation."""
+        """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, `total` among them."""
+        return without_gradients_if_possible(self._validate, batch)
+
+    def _validate(self, batch: Any) -> dict[str, Any]:
         weighted, outputs = self._weighted(batch), dict[str, Any]()
         for turn in self._gan_options.turns(self.adversarial):
             losses, weight = self._run_turn(turn, weighted, keep_graph=True)
-            for name, loss in losses.named.items():
-                outputs |= {f"loss/{turn}/{name}": loss, f"weight/{turn}/{name}": weight}
+            for name, loss in (losses.named | {"total": losses.total}).items():
+                outputs |= {f"loss/{turn}/{name}": loss.detach(), f"weight/{turn}/{name}": weight}
         return outputs
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
@@ -266,28 +283,32 @@ class GANModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """An override must return these too."""
         refuse_trainer_options(self.trainer)
-        ours: list[Callback] = [self._gan_average, self._gan_schedules, self._gan_resume]
+        ours = (
+            self._gan_average,
+            self._gan_validation,
+            self._gan_checks,
+            self._gan_schedules,
+            self._gan_resume,
+        )
         return [callback for callback in ours if callback not in compat.callbacks_of(self.trainer)]
 
     def configure_optimizers(self) -> Any:
         if self._gan_resume not in compat.callbacks_of(self.trainer):
             raise UsageError("configure_callbacks must also return what super().configure_callbacks() does.")
         for name in NETWORKS:
+            parameters = self.parameter_groups(name), self.clipped_parameters(name)
             self._gan_updates[name] = NetworkUpdate(
-                name, getattr(self, name), self.clipped_parameters(name), self.trainer, self._gan_options
+                name, getattr(self, name), *parameters, self.trainer, self._gan_options
             )
-        updates = self._gan_updates.values()
         self._gan_group.clear()
-        self._gan_buffers = Buffers(self)
+        self.turn, self._gan_buffers = None, Buffers(self)
         self._gan_sharded = any(isinstance(module, FSDPModule) for module in self.modules())
         self._gan_frozen = set(self.discriminator.parameters()) - set(self._gan_updates["generator"].clipped)
-        trained = {parameter for update in updates for parameter in update.parameters}
-        if stray := [name for name, p in self.named_parameters() if p.requires_grad and p not in trained]:
-            rank_zero_warn(
-                f"{stray[0]} will not be trained, as it is in neither the generator nor the discriminator. "
-                "Move its module into one of them, or freeze it with requires_grad_(False)."
-            )
-        return [each.optimizer for each in updates], [each.scheduler for each in updates if each.scheduler]
+        compat.send_with_weights(
+            self.trainer, _SPAWNED_KEY, lambda: (self.global_step, self._gan_average.gathered(self.generator))
+        )
+        ours = [update.optimization for update in self._gan_updates.values()]
+        return [each.optimizer for each in ours], [each.scheduler for each in ours if each.scheduler]
 
     def on_validation_model_zero_grad(self) -> None:
         # The only hook before the validation loader draws its seed.
@@ -299,7 +320,7 @@ class GANModule(LightningModule):
         checkpoint[GAN_KEY] = {
             "format_version": FORMAT_VERSION,
             "generator_prefix": uncompiled(f"{path}."),
-            "step": self._gan_resume.step,
+            "step": self.global_step,
             "ema": self._gan_average.save(self.trainer, self.generator, checkpoint),
         }
         if checkpoint.get("optimizer_states"):
@@ -309,7 +330,15 @@ class GANModule(LightningModule):
         """An override must call this."""
         entry = read_entry(checkpoint)
         self._gan_average.load(entry.get("ema", {}))
-        self._gan_resume.load(checkpoint, entry)
+        self._gan_resume.load(checkpoint, entry, self._trainer, self.resume_settings)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if _SPAWNED_KEY in state_dict:
+            self._gan_resume.step, averages = state_dict[_SPAWNED_KEY]
+            self._gan_average.load(averages)
+        return super().load_state_dict(state_dict, strict, assign)
 
     def reset_ema(self) -> None:
         """Forget the moving average, after loading other weights. Training starts a new one from them."""

@@ -1,14 +1,15 @@
 """GANModule's options, and the checks of them."""
 
-import math
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_vocal.errors import UsageError, require
+from lightning_vocal.errors import UsageError, require, require_choice, require_count
 
 NETWORKS = ("generator", "discriminator")
 
@@ -24,29 +25,33 @@ class Options:
     schedulers: Mapping[str, MakeScheduler | None]
     scheduler_interval: str
     scheduler_monitor: str | None
-    loss_weights: Mapping[str, float]
     generator_first: bool
     discriminator_start_step: int
     skip_discriminator_prob: float
     accumulate_batches: int
-    max_grad_norm: float | None
+    max_grad_norm: float | Mapping[str, float | None] | None
     grad_norm_type: float
     ema_decay: float | None
     log_timing: bool
 
     def __post_init__(self) -> None:
-        whole_batches = isinstance(self.accumulate_batches, int) and self.accumulate_batches >= 1
-        for name, valid, expected in [
-            ("scheduler_interval", self.scheduler_interval in ("epoch", "step"), '"epoch" or "step"'),
-            ("loss_weights", all(map(math.isfinite, self.loss_weights.values())), "finite"),
-            ("discriminator_start_step", self.discriminator_start_step >= 0, "0 or more"),
-            ("skip_discriminator_prob", 0 <= self.skip_discriminator_prob <= 1, "from 0 to 1"),
-            ("accumulate_batches", whole_batches, "a whole number, 1 or more"),
-            ("max_grad_norm", self.max_grad_norm is None or self.max_grad_norm > 0, "above 0, or None"),
-            ("grad_norm_type", self.grad_norm_type > 0, "above 0"),
-            ("ema_decay", self.ema_decay is None or 0 <= self.ema_decay < 1, "from 0 to below 1, or None"),
-        ]:
-            require(name, getattr(self, name), valid, expected)
+        require_choice("scheduler_interval", self.scheduler_interval, ("epoch", "step", "update"))
+        require_choice("generator_first", self.generator_first, (False, True))
+        require_choice("log_timing", self.log_timing, (False, True))
+        require_count("accumulate_batches", self.accumulate_batches, 1)
+        numbers: list[tuple[str, object, Callable, str]] = [
+            ("discriminator_start_step", self.discriminator_start_step, lambda x: x >= 0, "0 or more"),
+            ("skip_discriminator_prob", self.skip_discriminator_prob, lambda x: 0 <= x <= 1, "from 0 to 1"),
+            ("grad_norm_type", self.grad_norm_type, lambda x: x > 0, "above 0"),
+            ("ema_decay", self.ema_decay or 0, lambda x: 0 <= x < 1, "from 0 to below 1, or None"),
+        ]
+        for key, limit in self._limits().items():
+            known = str(key).partition(".")[0] in NETWORKS
+            require("max_grad_norm", key, known, 'keyed by "generator", "discriminator" or their submodules')
+            if limit is not None:
+                numbers.append(("max_grad_norm", limit, lambda x: x > 0, "above 0, or None"))
+        for name, value, holds, expected in numbers:
+            require(name, value, isinstance(value, Real) and holds(value), expected)
         for kind, makers in (("optimizer", self.optimizers), ("scheduler", self.schedulers)):
             for network, make in makers.items():
                 if make is not None and not callable(make):
@@ -54,6 +59,11 @@ class Options:
                         f"{network}_{kind} must be a function that builds the {kind}, such as a "
                         f"functools.partial of its class, not a {type(make).__name__}."
                     )
+
+    def norm_limits(self, network: str) -> dict[str, float | None]:
+        """The limits on a network's gradient norm, by the path of a submodule; "" is the network itself."""
+        own = {key: limit for key, limit in self._limits().items() if key.partition(".")[0] == network}
+        return {"": None} | {key.partition(".")[2]: limit for key, limit in own.items()}
 
     def skips_discriminator(self, step: int) -> bool:
         """A draw that depends on the step alone, so that all ranks, and a resumed run, make the same one."""
@@ -66,3 +76,22 @@ class Options:
         if not adversarial:
             return ["generator"]
         return list(NETWORKS if self.generator_first else reversed(NETWORKS))
+
+    def _limits(self) -> Mapping[str, float | None]:
+        limit = self.max_grad_norm
+        return limit if isinstance(limit, Mapping) else dict.fromkeys(NETWORKS, limit)
+
+
+def require_networks(generator: object, discriminator: object) -> None:
+    if discriminator is None:
+        raise UsageError(
+            "GANModule needs a discriminator. To train the generator alone for a while, set "
+            "discriminator_start_step; for a model with none, write a LightningModule and add SVSValidation."
+        )
+    if not (isinstance(generator, nn.Module) and isinstance(discriminator, nn.Module)):
+        raise UsageError(
+            f"The generator and the discriminator must each be an nn.Module, not {type(generator).__name__} "
+            f"and {type(discriminator).__name__}. Hold several networks in an nn.ModuleDict."
+        )
+    if set(generator.parameters()) & set(discriminator.parameters()):
+        raise UsageError("The generator and the discriminator must not share parameters.")

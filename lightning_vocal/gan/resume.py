@@ -1,4 +1,4 @@
-"""Resuming exactly: the position in the epoch, and each rank's random numbers and loaders."""
+"""Resuming exactly: the position in the epoch, the optimizers' settings, and each rank's random numbers and loaders."""
 
 import copy
 from dataclasses import asdict
@@ -10,21 +10,30 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_vocal import compat
 from lightning_vocal.distributed import random_state, set_random_state
+from lightning_vocal.errors import require_choice
 from lightning_vocal.gan.progress import ModuleCallback, Progress
+from lightning_vocal.gan.update import Updates
+
+RESUME_SETTINGS = ("checkpoint", "new")
 
 
 class ResumeState(ModuleCallback):
     """Saves and restores what Lightning's checkpoint leaves out."""
 
-    def __init__(self, progress: Progress, accumulates: bool) -> None:
-        self.progress, self.accumulates = progress, accumulates
+    def __init__(self, updates: Updates, progress: Progress, accumulates: bool) -> None:
+        self.updates, self.progress, self.accumulates = updates, progress, accumulates
         self.step = 0  # `global_step`, which Lightning restores only to fit
         self._loaded: dict[str, Any] = {}
+        self._unsettled: dict[str, Any] = {}  # the checkpoint of a fit, until the optimizers exist
         self._before_group: dict[str, Any] = {}  # this rank's state before an accumulation's first batch
         self._random: dict[str, Any] = {}  # as training left the generators, while validation uses them
 
     def setup_fit(self, trainer: Trainer) -> None:
-        self._loaded, self._random = {}, {}
+        self.updates.clear()
+        self.step, self._loaded, self._unsettled, self._random = trainer.global_step, {}, {}, {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._settle_optimizers(trainer, pl_module.resume_settings)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = trainer.global_step
@@ -58,14 +67,46 @@ class ResumeState(ModuleCallback):
             ranks *= trainer.world_size
             dist.all_gather_object(ranks, state)
         # What was loaded is still here if the run was already over, and so never started.
-        return {"progress": asdict(self.progress), "ranks": self._loaded.get("ranks", ranks)}
+        return {
+            "progress": asdict(self.progress),
+            "ranks": self._loaded.get("ranks", ranks),
+            "optimizers": {name: update.optimization.save() for name, update in self.updates.items()},
+        }
 
-    def load(self, checkpoint: dict[str, Any], entry: dict[str, Any]) -> None:
+    def load(
+        self, checkpoint: dict[str, Any], entry: dict[str, Any], trainer: Trainer | None, mode: str
+    ) -> None:
         self._loaded = entry
         self.step = entry.get("step", checkpoint.get("global_step", 0))
         if "progress" in entry and "loops" in checkpoint:
             self.progress.set_to(at := Progress(**entry["progress"]))
             compat.write_loop_position(checkpoint, at.epoch, at.batch, at.batches, at.epoch_done)
+        if trainer is not None and trainer.state.fn == "fit" and checkpoint.get("optimizer_states"):
+            self._unsettled = checkpoint
+            if self.updates:  # a strategy may load after it has built them
+                self._settle_optimizers(trainer, mode)
+
+    def _settle_optimizers(self, trainer: Trainer, mode: str) -> None:
+        """Rewrite the states that Lightning is about to load, as `resume_settings` says."""
+        require_choice("resume_settings", mode, RESUME_SETTINGS)
+        checkpoint, self._unsettled = self._unsettled, {}
+        if not checkpoint:
+            return
+        epochs = self.progress.epoch + self.progress.epoch_done
+        guessed = {"counts": {"epoch": epochs, "step": self.step, "update": self.step}}
+        records = [self._loaded.get("optimizers", {}).get(name, guessed) for name in self.updates]
+        ours = [update.optimization for update in self.updates.values()]
+        states = checkpoint["optimizer_states"]
+        schedules = _by_network(checkpoint["lr_schedulers"], records, states, ours)
+        settled = [
+            each.resume(*saved, mode) for each, *saved in zip(ours, records, states, schedules, strict=True)
+        ]
+        checkpoint["optimizer_states"] = [state for state, _ in settled]
+        checkpoint["lr_schedulers"] = [schedule for _, schedule in settled if schedule is not None]
+        configs = trainer.lr_scheduler_configs
+        configs[:] = [
+            config for config in configs if any(config.scheduler is each.scheduler for each in ours)
+        ]
 
     def _resume(self, trainer: Trainer) -> None:
         progress, ranks = self.progress, self._loaded["ranks"]
@@ -92,6 +133,21 @@ class ResumeState(ModuleCallback):
             "random": self._random or random_state(trainer.strategy.root_device),
             "loaders": [copy.deepcopy(loader.state_dict()) for loader in _resumable_loaders(trainer)],
         }
+
+
+def _by_network(schedules: list[Any], records: list[Any], states: list[Any], ours: list[Any]) -> list[Any]:
+    """Lightning lists the schedulers that exist, and does not say whose a single one is."""
+    if len(schedules) != 1:
+        return schedules or [None, None]
+    signs = [
+        (
+            bool(record.get("settings", {}).get("scheduler")),
+            "initial_lr" in state["param_groups"][0],
+            bool(own.scheduler),
+        )
+        for record, state, own in zip(records, states, ours, strict=True)
+    ]
+    return [*schedules, None] if signs[0] >= signs[1] else [None, *schedules]
 
 
 def _resumable_loaders(trainer: Trainer) -> list[Any]:

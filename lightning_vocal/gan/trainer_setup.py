@@ -9,9 +9,8 @@ from lightning.pytorch.strategies import (
     ModelParallelStrategy,
     SingleDeviceStrategy,
 )
-from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_vocal.compat import callbacks_of, ddp_options, saves_by_the_clock
+from lightning_vocal.compat import compact_progress_bar, ddp_options, undo_compile
 from lightning_vocal.errors import UsageError
 
 
@@ -21,6 +20,11 @@ def refuse_trainer_options(trainer: Trainer) -> None:
         raise UsageError("Give the GANModule accumulate_batches, not the Trainer accumulate_grad_batches.")
     if trainer.gradient_clip_val:
         raise UsageError("Give the GANModule max_grad_norm, not the Trainer gradient_clip_val.")
+    if trainer.state.fn == "fit" and undo_compile(trainer.lightning_module):
+        raise UsageError(
+            "torch.compile cannot trace a GANModule's training_step. Compile the networks instead, with "
+            "module.generator.compile() and module.discriminator.compile(), and fit the module itself."
+        )
 
 
 def prepare_trainer(trainer: Trainer) -> None:
@@ -41,11 +45,7 @@ def prepare_trainer(trainer: Trainer) -> None:
             raise UsageError("static_graph cannot be used with a GANModule: each turn has its own graph.")
         if not getattr(strategy, "reduces_by_turn", False):
             ddp_options(strategy)["find_unused_parameters"] = True  # each turn leaves one network unused
-    if any(map(saves_by_the_clock, callbacks_of(trainer))):
-        rank_zero_warn(
-            "ModelCheckpoint(train_time_interval=...) never saves under manual optimization, which GANModule "
-            "uses. Give it every_n_train_steps."
-        )
+    compact_progress_bar(trainer)
     # It asks for the weights from before the update; resuming needs those from after it.
     warnings.filterwarnings(
         "ignore", "Using ModelCheckpoint with manual optimization and every_n_train_steps"

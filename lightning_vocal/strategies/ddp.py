@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_vocal.compat import copy_state_from_rank_zero, wrap_in_ddp
+from lightning_vocal.compat import copy_state_from_rank_zero, ddp_options, wrap_in_ddp
 from lightning_vocal.distributed import keep_lockstep
 from lightning_vocal.gan import GANModule
 
@@ -38,6 +38,8 @@ class GANDDPStrategy(DDPStrategy):
         if not isinstance(module, GANModule):
             return super().configure_ddp()
         copy_state_from_rank_zero(module)
+        if any(callable(weight) or weight == 0 for weight in module.loss_weights.values()):
+            ddp_options(self).setdefault("find_unused_parameters", True)  # what only that loss reaches
         self._wrappers = {
             name: wrap_in_ddp(self, getattr(module, name)) for name in ("generator", "discriminator")
         }

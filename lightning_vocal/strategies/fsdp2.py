@@ -6,8 +6,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -15,17 +17,19 @@ from torch.optim import Optimizer
 from lightning_vocal import compat
 from lightning_vocal.callbacks import FSDPReshard
 from lightning_vocal.compat import broadcast_from_rank_zero
-from lightning_vocal.distributed import keep_lockstep, laid_out_like, reshard, whole
-from lightning_vocal.errors import UsageError
+from lightning_vocal.distributed import keep_lockstep, laid_out_like, reshard, shard_count, whole
+from lightning_vocal.errors import UsageError, require, require_count
 
 
 class FSDP2Strategy(ModelParallelStrategy):
-    """Shards each of the module's child networks across all ranks; there is no `configure_model` to write.
+    """Shards each of the module's child networks across the ranks; there is no `configure_model` to write.
 
     A checkpoint is one file, laid out as on one device, so it opens under any strategy and world size.
 
     Args:
         wrap: Classes whose instances inside the networks are each sharded, and gathered, by themselves.
+        shard_size: Shard within groups of this many ranks, such as one node's, and replicate across the groups.
+            By default all ranks are one group.
         process_group_backend: "nccl" or "gloo"; by default, the one for the device.
         timeout: How long a collective may wait.
     """
@@ -33,6 +37,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     def __init__(
         self,
         wrap: Sequence[type[nn.Module]] = (),
+        shard_size: int | None = None,
         *,
         process_group_backend: str | None = None,
         timeout: timedelta | None = default_pg_timeout,
@@ -46,9 +51,15 @@ class FSDP2Strategy(ModelParallelStrategy):
         self._wrap = tuple(wrap) if isinstance(wrap, Sequence | set) else (wrap,)
         if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in self._wrap):
             raise UsageError(f"wrap must list classes of nn.Module, not {wrap!r}.")
+        require_count("shard_size", 1 if shard_size is None else shard_size, 1)
+        self._shard_size = shard_size
 
     def setup_environment(self) -> None:
-        compat.set_data_parallel_size(self, self.num_nodes * self.num_processes)
+        ranks, size = self.num_nodes * self.num_processes, self._shard_size
+        require(
+            "shard_size", size, not size or ranks % size == 0, f"a divisor of the number of ranks, {ranks}"
+        )
+        compat.set_data_parallel_size(self, ranks)
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
@@ -72,8 +83,18 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def _shard(self, module: LightningModule) -> None:
         mesh = self.device_mesh["data_parallel"]
+        if self._shard_size and self._shard_size < self.world_size:
+            shape = (self.world_size // self._shard_size, self._shard_size)
+            mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard"))
+        for kind in self._wrap:
+            if not any(isinstance(inner, kind) for inner in module.modules()):
+                rank_zero_warn(f"FSDP2Strategy's wrap lists {kind.__name__}, but the module holds none.")
         for network in _networks(module):
             if isinstance(network, FSDPModule):  # by `configure_model`, or by an earlier run
+                if self._shard_size not in (None, size := shard_count(next(network.parameters()))):
+                    raise UsageError(
+                        f"shard_size is {self._shard_size}, but a network is already sharded {size} ways."
+                    )
                 continue
             # One at a time, so that the device never holds a whole network.
             for parameter in network.parameters():

@@ -1,12 +1,11 @@
 """The validation callback: exact losses, then audio that is sampled, scored and logged."""
 
+import math
 import os
-import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
@@ -14,26 +13,25 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from lightning_vocal import compat
-from lightning_vocal.audio import Clip
 from lightning_vocal.callbacks.checks import require_lightning_trainer, require_sampling_support
+from lightning_vocal.callbacks.validation.audio_pass import AudioPass
 from lightning_vocal.callbacks.validation.batch_plan import batch_number, planned
-from lightning_vocal.callbacks.validation.eval_set import EvalSet, Item
-from lightning_vocal.callbacks.validation.losses import loss_values, loss_warnings
+from lightning_vocal.callbacks.validation.eval_set import EvalSet
 from lightning_vocal.callbacks.validation.media import MediaLog
-from lightning_vocal.callbacks.validation.progress import progress
-from lightning_vocal.callbacks.validation.results import audio_values, failure_warnings, in_order
-from lightning_vocal.callbacks.validation.sampling import Result, Sampling
-from lightning_vocal.callbacks.validation.step_folder import StepFolder, step_folder
+from lightning_vocal.callbacks.validation.sampling import Sampling
 from lightning_vocal.compat import buffers_of_rank_zero
 from lightning_vocal.distributed import (
     Ranks,
     forked_randomness,
+    loss_values,
+    loss_warnings,
     prepare_for_inference,
     reseed,
     reshard,
     unsharded,
 )
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
+from lightning_vocal.gan import TOTALS, GANModule
 from lightning_vocal.metrics import ClipMetric
 
 
@@ -50,18 +48,23 @@ class SVSValidation(compat.EarlyCallback):
     `val/audio/seconds`. Under `trainer.test` it reads `test_step` and logs `test/...`.
 
     Args:
-        loss_weights: Each loss's factor in the total, by `<name>`; 1 by default.
-        metrics: What scores the clips.
+        loss_weights: Each loss's factor in the total, by `<name>`; 1 by default. Without any, a
+            GANModule's total is its generator's, weighted as in training.
+        metrics: What scores the clips, one by one or as a whole set.
         audio_samples: How many items of each loader to sample, spread evenly; -1 for all, 0 for none.
         logged_samples: How many of those reach TensorBoard and Weights & Biases; -1 for all.
         audio_batch_size: Items in one call of `synthesize`; the loader's own by default.
         audio_every_n_runs: While fitting, sample in the first validation run and then in every n-th.
+            What monitors a score acts only on the runs that gave it.
         losses: Whether to reduce and log the losses.
         decoder: Builds what `synthesize(batch, decoder=...)` needs. It exists only during the audio pass.
         output_dir: `<output_dir>/step_<global_step>/` gets `<name>.wav` for each clip, and `scores.csv`.
         on_error: "warn" names and counts a clip that fails, and goes on; "raise" raises on every rank.
         seed: With its place in the set, seeds each batch. Training's random numbers are left alone.
+        at_start: Validate once, in full and with audio, before the first step of a run that is not resumed.
     """
+
+    reduces_losses = True  # so a GANModule leaves its own to this callback
 
     def __init__(
         self,
@@ -77,12 +80,19 @@ class SVSValidation(compat.EarlyCallback):
         output_dir: str | os.PathLike | None = None,
         on_error: Literal["warn", "raise"] = "warn",
         seed: int = 0,
+        at_start: bool = False,
     ) -> None:
         require_count("audio_samples", audio_samples, -1)
         require_count("logged_samples", logged_samples, -1)
         require_count("audio_batch_size", 1 if audio_batch_size is None else audio_batch_size, 1)
         require_count("audio_every_n_runs", audio_every_n_runs, 1)
         require_choice("on_error", on_error, ("warn", "raise"))
+        require_choice("losses", losses, (False, True))
+        require_choice("at_start", at_start, (False, True))
+        finite = all(isinstance(x, SupportsFloat) and math.isfinite(x) for x in (loss_weights or {}).values())
+        require("loss_weights", loss_weights, finite, "finite numbers")
+        if loss_weights and not losses:
+            rank_zero_warn("SVSValidation's loss_weights do nothing with losses=False.")
         listed = isinstance(metrics, Sequence) and all(isinstance(each, ClipMetric) for each in metrics)
         require("metrics", metrics, listed, "a list of ClipMetric instances")
         if isinstance(decoder, nn.Module) or not (decoder is None or callable(decoder)):
@@ -98,6 +108,7 @@ class SVSValidation(compat.EarlyCallback):
         self.output_dir = None if output_dir is None else Path(output_dir)
         self.on_error = on_error
         self.seed = seed
+        self.at_start = at_start
         self._until_teardown = ExitStack()
         self._until_run_ends = ExitStack()
         self._until_batches_end = ExitStack()
@@ -118,9 +129,11 @@ class SVSValidation(compat.EarlyCallback):
                 f"SVSValidation is set up for audio, but {type(pl_module).__name__} has no synthesize."
             )
         self._ranks = Ranks.of(trainer)
-        self._media = MediaLog(trainer.loggers)
-        self._runs = 0
+        self._media = MediaLog(trainer.loggers, self.metrics)
+        self._runs, self._starting = 0, False
         self._warned: set[str] = set()
+        compat.ValidationLog.of(trainer)
+        compat.compact_progress_bar(trainer)
 
         @contextmanager
         def own_randomness() -> Iterator[None]:
@@ -135,6 +148,18 @@ class SVSValidation(compat.EarlyCallback):
         self._until_teardown.enter_context(compat.preparing_eval_loaders(trainer, plan))
         self._until_teardown.enter_context(compat.opening_eval_loaders_in(trainer, own_randomness))
         self._until_teardown.enter_context(compat.validating_together(trainer))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.at_start and not trainer.enable_validation:
+            raise UsageError(
+                "SVSValidation(at_start=True) needs a validation loader, and limit_val_batches above 0."
+            )
+        self._starting = self.at_start and trainer.ckpt_path is None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._starting:  # not in the hook above, where the callbacks after this one have yet to start
+            compat.validate_now(trainer)
+            self._runs, self._starting = 0, False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = compat.eval_loaders(trainer)
@@ -186,9 +211,9 @@ class SVSValidation(compat.EarlyCallback):
             return
         step = pl_module.test_step if trainer.testing else pl_module.validation_step
         if self.losses and step is not _no_step:
-            self._reduce_losses(trainer)
+            self._reduce_losses(trainer, TOTALS if isinstance(pl_module, GANModule) else ())
         if self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0:
-            self._sample_audio(trainer, pl_module)
+            self._sample_audio(trainer)
         self._runs += 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -211,63 +236,28 @@ class SVSValidation(compat.EarlyCallback):
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
-    def _reduce_losses(self, trainer: Trainer) -> None:
+    def _reduce_losses(self, trainer: Trainer, totals: Sequence[str]) -> None:
         by_loader = list(zip(*self._ranks.share([each.losses for each in self._sets]), strict=True))
         everything = [tally for tallies in by_loader for tally in tallies]
         for message in loss_warnings(everything, self.loss_weights):
             self._warn_once(f"SVSValidation: {message}")
-        per_loader = [loss_values(tallies, self.loss_weights) for tallies in by_loader]
-        _log(trainer, loss_values(everything, self.loss_weights), per_loader)
+        per_loader = [loss_values(tallies, self.loss_weights, totals) for tallies in by_loader]
+        compat.ValidationLog.of(trainer).record(
+            loss_values(everything, self.loss_weights, totals), per_loader
+        )
 
-    def _sample_audio(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks, started = self._ranks, time.perf_counter()
+    def _sample_audio(self, trainer: Trainer) -> None:
+        if self.audio_batch_size and not all(each.plan and each.plan.collated for each in self._sets):
+            self._warn_once(
+                "SVSValidation ignores audio_batch_size for a loader that gives only whole batches."
+            )
         logged = self.logged_samples if self._media.loggers else 0
         jobs = [
             job for each in self._sets for job in each.jobs(self.audio_samples, logged, self.audio_batch_size)
         ]
-        with step_folder(self.output_dir, trainer.global_step, ranks) as folder:
-            write = folder.write if folder else None
-            sampling = Sampling(
-                trainer, self.metrics, self.decoder, write, self.on_error == "raise", self.seed
-            )
-            with unsharded(module), ranks.failing_together(), progress(trainer, jobs) as shown_jobs:
-                if jobs:
-                    sampling.run(shown_jobs)
-            parts, retries = zip(*ranks.share((sampling.results, sampling.retries)), strict=True)
-            results = in_order(parts, several_loaders=len(self._sets) > 1)
-            clips = dict(ranks.collect(sampling.logged))
-            with ranks.failing_together():
-                for message in failure_warnings(results, retries):
-                    rank_zero_warn(f"SVSValidation at step {trainer.global_step}: {message}")
-                self._publish(trainer, folder, results, clips)
-        seconds = max(ranks.share(time.perf_counter() - started))
-        per_loader = [
-            audio_values([r for r in results if r.item.loader == each.index]) for each in self._sets
-        ]
-        _log(trainer, audio_values(results) | {"audio/seconds": seconds}, per_loader)
-
-    def _publish(
-        self, trainer: Trainer, folder: StepFolder | None, results: list[Result], clips: dict[Item, Clip]
-    ) -> None:
-        if folder and trainer.is_global_zero:
-            with self._attempt("write scores.csv"):
-                folder.write_scores(results)
-        for result in results:
-            if folder:
-                with self._attempt(f"name the file of {result.name}"):
-                    folder.name_clip(result)
-            if clip := clips.get(result.item):
-                with self._attempt(f"log {result.name}"):
-                    self._media.log(f"{_prefix(trainer)}/{result.name}", clip, compat.logger_step(trainer))
-
-    @contextmanager
-    def _attempt(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.on_error == "raise":
-                raise
-            warnings.warn(f"SVSValidation could not {action}: {type(error).__name__}: {error}", stacklevel=3)
+        sampling = Sampling(trainer, self.metrics, self.decoder, None, self.on_error == "raise", self.seed)
+        audio_pass = AudioPass(sampling, self._ranks, compat.ValidationLog.of(trainer), self._media)
+        audio_pass.run(jobs, len(self._sets), self.output_dir)
 
     def _samples(self, module: LightningModule) -> bool:
         return self.audio_samples != 0 and callable(getattr(module, "synthesize", None))
@@ -280,15 +270,3 @@ class SVSValidation(compat.EarlyCallback):
 
 def _no_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
     return None
-
-
-def _prefix(trainer: Trainer) -> str:
-    return "test" if trainer.testing else "val"
-
-
-def _log(trainer: Trainer, pooled: dict[str, float], per_loader: list[dict[str, float]]) -> None:
-    values = dict(pooled)
-    for index, own in enumerate(per_loader if len(per_loader) > 1 else ()):
-        values |= {f"{key}/dataloader_idx_{index}": value for key, value in own.items()}
-    for key, value in values.items():
-        compat.log_reduced(trainer, f"{_prefix(trainer)}/{key}", value)

@@ -9,9 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, batch_number, plan_of
-from lightning_vocal.callbacks.validation.losses import LossTally
 from lightning_vocal.compat import loader_with
-from lightning_vocal.distributed import Ranks, count_items
+from lightning_vocal.distributed import LossTally, Ranks, count_items
 
 
 @dataclass(frozen=True)

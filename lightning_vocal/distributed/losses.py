@@ -45,11 +45,18 @@ def _number(key: str, value: Any) -> float:
     return float(value)
 
 
-def loss_values(tallies: Sequence[LossTally], loss_weights: Mapping[str, float]) -> dict[str, float]:
-    """Each loss over all of `tallies`, and the weighted total, by the key to log it under."""
+def loss_values(
+    tallies: Sequence[LossTally], loss_weights: Mapping[str, float], totals: Sequence[str] = ()
+) -> dict[str, float]:
+    """Each loss over all of `tallies`, and the weighted total, by the key to log it under.
+
+    `totals` names the losses that are sums of others. Without `loss_weights`, the first is the total.
+    """
     means = WeightedMeans.merged(tally.sums for tally in tallies).means()
-    if means:
-        factors = {name: loss_weights.get(name, 1.0) for name in means}
+    if totals and totals[0] in means and not loss_weights:
+        means["total"] = means[totals[0]]
+    elif means:
+        factors = {name: loss_weights.get(name, float(name not in totals)) for name in means}
         means["total"] = sum(factors[name] * means[name] for name in means if factors[name])
     return {f"loss/{name}": mean for name, mean in means.items()}
 
