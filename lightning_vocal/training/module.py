@@ -1,28 +1,37 @@
 """The vocoder's training task."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_vocal.audio import Clip, MelSpec, fill_unvoiced
-from lightning_vocal.errors import UsageError
+from lightning_vocal.errors import UsageError, require, require_choice
 from lightning_vocal.gan import GANModule
+from lightning_vocal.training.augment import blur_randomly, transpose_randomly
 from lightning_vocal.vocoder import (
     DESCRIPTION_KEY,
+    DISCRIMINATOR_KEY,
+    Generator,
     NSFHiFiGAN,
     SingingDiscriminator,
+    StoredDiscriminator,
     describe,
+    describe_discriminator,
     feature_matching,
     least_squares,
     load_vocoder,
     load_weights_into,
+    multi_resolution_stft,
+    require_same_discriminator,
     require_same_generator,
     require_same_mel,
+    shared_weights,
 )
 
 _LOSS_WEIGHTS = {"mel": 45.0, "feature_matching": 2.0}  # HiFi-GAN's
@@ -37,9 +46,16 @@ class SingingVocoder(GANModule):
         discriminator: Maps `(batch, 1, samples)` to a list of feature maps for each sub-discriminator,
             the last being the scores. By default a full-size `SingingDiscriminator`.
         warm_start: Begin a new run from the generator in this checkpoint, export or openvpi folder.
-            The discriminator, optimizers and step count start afresh; to resume, use `ckpt_path`.
+            The optimizers and step count start afresh; to resume, use `ckpt_path`.
+        warm_start_discriminator: True also takes the discriminator from `warm_start`, which must be a
+            training checkpoint, ours or openvpi's. With "auto", the file's network replaces
+            `discriminator` if the file has one.
+        pitch_control_prob: The share of a batch whose mel is moved to another pitch while its f0 and audio
+            stay, which teaches f0 to override the mel. The generator is marked `pitch_controllable`.
+        pitch_control_semitones: The furthest that such a mel is moved, up or down.
+        mel_blur_prob: The share of a batch whose mel is blurred, as an acoustic model's is.
         loss_weights: Changes to the weights `mel` 45, `feature_matching` 2, and 1 for `adversarial`
-            and the discriminator's `real` and `fake`.
+            and the discriminator's `real` and `fake`. A weight for `stft` adds a multi-resolution STFT loss.
     """
 
     def __init__(
@@ -48,31 +64,43 @@ class SingingVocoder(GANModule):
         discriminator: nn.Module | None = None,
         *,
         warm_start: str | os.PathLike | None = None,
-        loss_weights: Mapping[str, float] | None = None,
+        warm_start_discriminator: bool | Literal["auto"] = False,
+        pitch_control_prob: float = 0.0,
+        pitch_control_semitones: float = 12.0,
+        mel_blur_prob: float = 0.0,
+        loss_weights: Mapping[str, float | Callable[[int], float]] | None = None,
         **options: Any,
     ) -> None:
-        if generator is None:
-            generator = NSFHiFiGAN() if warm_start is None else load_vocoder(warm_start)
-        elif not isinstance(getattr(generator, "mel_spec", None), MelSpec):
-            raise UsageError(
-                f"The generator, a {type(generator).__name__}, needs a MelSpec as its `mel_spec`."
-            )
-        elif warm_start is not None:
-            load_weights_into(generator, warm_start)
+        for name, prob in {"pitch_control_prob": pitch_control_prob, "mel_blur_prob": mel_blur_prob}.items():
+            require(name, prob, 0 <= prob <= 1, "from 0 to 1")
+        semitones = pitch_control_semitones
+        require("pitch_control_semitones", semitones, 0 < semitones <= 24, "above 0 and at most 24")
+        generator = _starting_generator(generator, warm_start)
+        discriminator = _starting_discriminator(discriminator, warm_start, warm_start_discriminator)
         super().__init__(
-            generator.train(),
-            SingingDiscriminator() if discriminator is None else discriminator,
-            loss_weights={**_LOSS_WEIGHTS, **(loss_weights or {})},
-            **options,
+            generator.train(), discriminator, loss_weights={**_LOSS_WEIGHTS, **(loss_weights or {})}, **options
         )
+        self.pitch_control_prob, self.pitch_control_semitones = pitch_control_prob, semitones
+        self.mel_blur_prob = mel_blur_prob
+        if pitch_control_prob and isinstance(generator, Generator):
+            generator.arguments["pitch_controllable"] = True
         self.mel_spec: MelSpec = generator.mel_spec  # type: ignore[assignment]
-        self.description = describe(generator)  # now: sharding changes the generator's class
         # Up to the Nyquist frequency, or nothing would hold down what the input's mel leaves out.
         self.loss_mel = replace(self.mel_spec, f_max=self.mel_spec.sample_rate / 2, log_base="e", power=1)
+        # These three are read now, because sharding changes the networks' classes.
+        self.description = describe(generator)
+        self._discriminator_description = describe_discriminator(discriminator)
+        self._items_are_independent = type(discriminator) is SingingDiscriminator
 
     def generate(self, batch: dict[str, Any]) -> Tensor:
         """The waveform for a batch's `mel` and `f0`, `(batch, 1, samples)`."""
         mel, f0 = batch["mel"], batch["f0"]
+        if self.training and self.pitch_control_prob:
+            mel = transpose_randomly(
+                mel, f0, self.mel_spec, self.pitch_control_prob, self.pitch_control_semitones
+            )
+        if self.training and self.mel_blur_prob:
+            mel = blur_randomly(mel, self.mel_blur_prob)
         if getattr(self.generator, "continuous_f0", False):
             filled = fill_unvoiced(f0)
             if self.training:  # trackers give zeros and DiffSinger never does: learn to sing from both
@@ -91,16 +119,23 @@ class SingingVocoder(GANModule):
             )
         return fake
 
+    @shared_weights()
     def discriminator_loss(self, batch: dict[str, Any], fake: Tensor) -> dict[str, Tensor]:
-        return {
-            "real": least_squares(self.discriminator(batch["audio"][:, None]), 1.0),
-            "fake": least_squares(self.discriminator(fake), 0.0),
-        }
+        real = batch["audio"][:, None]
+        if self._items_are_independent:  # unlike a network with batch norm, it may see both in one call
+            halves = [maps[-1].chunk(2) for maps in self.discriminator(torch.cat([real, fake]))]
+            on_real, on_fake = ([[scores[side]] for scores in halves] for side in (0, 1))
+        else:
+            on_real, on_fake = self.discriminator(real), self.discriminator(fake)
+        return {"real": least_squares(on_real, 1.0), "fake": least_squares(on_fake, 0.0)}
 
+    @shared_weights()
     def generator_loss(self, batch: dict[str, Any], fake: Tensor) -> dict[str, Tensor]:
         real = batch["audio"][:, None]
         losses = {"mel": F.l1_loss(self.loss_mel(fake), self.loss_mel(real))}
-        if self.adversarial:
+        if self.loss_weights.keys() & {"stft", "generator/stft"}:
+            losses["stft"] = multi_resolution_stft(fake[:, 0], real[:, 0])
+        if self.adversarial:  # in two calls, as one would backpropagate through the real half too
             maps = self.discriminator(fake)
             losses["adversarial"] = least_squares(maps, 1.0)
             losses["feature_matching"] = feature_matching(maps, self.discriminator(real))
@@ -130,10 +165,16 @@ class SingingVocoder(GANModule):
         data_mel = getattr(getattr(self.trainer, "datamodule", None), "mel_spec", None)
         if isinstance(data_mel, MelSpec):
             require_same_mel(self.mel_spec, "the generator", data_mel, "the data")
+        if stage == "fit" and self.description["arguments"].get("pitch_controllable") and not self.pitch_control_prob:
+            rank_zero_warn(
+                "The generator is marked pitch_controllable, but pitch_control_prob is 0, so a long run may "
+                "wear the skill away and leave the mark. openvpi fine-tunes with 0.4."
+            )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[DESCRIPTION_KEY] = self.description
+        checkpoint[DISCRIMINATOR_KEY] = self._discriminator_description
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if DESCRIPTION_KEY not in checkpoint:
@@ -141,4 +182,34 @@ class SingingVocoder(GANModule):
                 "This is not a SingingVocoder's checkpoint. To start from its weights, use `warm_start`."
             )
         require_same_generator(self.description, checkpoint[DESCRIPTION_KEY], "the checkpoint")
+        require_same_discriminator(self._discriminator_description, checkpoint)
         super().on_load_checkpoint(checkpoint)
+
+
+def _starting_generator(given: nn.Module | None, warm_start: str | os.PathLike | None) -> nn.Module:
+    if given is None:
+        return NSFHiFiGAN() if warm_start is None else load_vocoder(warm_start)
+    if not isinstance(getattr(given, "mel_spec", None), MelSpec):
+        raise UsageError(f"The generator, a {type(given).__name__}, needs a MelSpec as its `mel_spec`.")
+    if warm_start is not None:
+        load_weights_into(given, warm_start)
+    return given
+
+
+def _starting_discriminator(
+    given: nn.Module | None, warm_start: str | os.PathLike | None, wanted: bool | str
+) -> nn.Module:
+    require_choice("warm_start_discriminator", wanted, (False, True, "auto"))
+    if wanted:
+        if warm_start is None:
+            raise UsageError("warm_start_discriminator needs `warm_start`, the checkpoint to take it from.")
+        if stored := StoredDiscriminator.read(warm_start):
+            if given is None or wanted == "auto":
+                return stored.build(given)
+            stored.load_into(given)
+            return given
+        lack = f"{warm_start} holds a generator alone, and only a training checkpoint has a discriminator"
+        if wanted != "auto":
+            raise UsageError(f"warm_start_discriminator is set, but {lack}.")
+        rank_zero_warn(f"{lack}. A new one starts, which needs a learning rate of about 2e-4.")
+    return SingingDiscriminator() if given is None else given

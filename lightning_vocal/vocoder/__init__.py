@@ -11,14 +11,22 @@ from lightning_vocal.vocoder.formats.description import (
     require_same_generator,
     require_same_mel,
 )
+from lightning_vocal.vocoder.formats.discriminator import (
+    DISCRIMINATOR_KEY,
+    StoredDiscriminator,
+    describe_discriminator,
+    require_same_discriminator,
+)
 from lightning_vocal.vocoder.formats.export import check_export, export_espnet, export_vocoder
 from lightning_vocal.vocoder.formats.storage import find_weights, load_vocoder, load_weights_into
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.generators.harmonic_noise import HarmonicNoise
 from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
 from lightning_vocal.vocoder.generators.source_filter import SourceFilter
-from lightning_vocal.vocoder.losses import feature_matching, least_squares
+from lightning_vocal.vocoder.layers import shared_weights
+from lightning_vocal.vocoder.losses import feature_matching, least_squares, multi_resolution_stft
 from lightning_vocal.vocoder.resynthesis import is_first_release_output, vocode_file
+from lightning_vocal.vocoder.transpose import transpose_mel
 
 if TYPE_CHECKING:
     from lightning_vocal.training import SingingData, SingingVocoder

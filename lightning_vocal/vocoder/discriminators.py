@@ -1,24 +1,40 @@
-"""The multi-period (HiFi-GAN) and multi-resolution (UnivNet) discriminators."""
+"""The multi-period and multi-scale (HiFi-GAN) and multi-resolution (UnivNet) discriminators."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_vocal.errors import UsageError
+from lightning_vocal.errors import UsageError, require, require_choice, require_count
 from lightning_vocal.vocoder.layers import WeightNormed
+
+_SLOPE = 0.1
+_QUIETEST_RMS = 1e-3  # `normalize_input` leaves what is quieter than -60 dBFS quiet
+_SPECTROGRAM_RMS = 0.1  # where it puts the level for the spectrograms, whose logarithm has a knee
+_SCALE_LAYERS = (  # kernel, stride and groups
+    (15, 1, 1), (41, 2, 4), (41, 2, 16), (41, 4, 16), (41, 4, 16), (41, 1, 16), (5, 1, 1),
+)  # fmt: skip
 
 
 class SingingDiscriminator(nn.Module):
-    """Scores a waveform folded at several periods, and its spectrogram at several resolutions.
+    """Scores a waveform folded at several periods, at several sample rates, and as several spectrograms.
+
+    For a new one, set `normalize_input` and `initialization="kaiming"`, as the recipes do. With neither,
+    its first scores barely depend on audio as quiet as singing, and it stays at chance for a long time.
 
     Args:
         periods: One sub-discriminator each, in samples. Empty for none.
         period_channels: The width of each of their layers.
         resolutions: One sub-discriminator each, as an FFT size. Empty for none.
         resolution_channels: The width of their layers.
+        scales: How many sub-discriminators read the plain waveform, each at half the rate of the last.
+        scale_channels: The width of each of their seven layers.
+        normalize_input: Bring each item to the same RMS level first. The other losses then set the level.
+        initialization: PyTorch's "default", which shrinks the signal in every layer, or "kaiming".
     """
 
     def __init__(
@@ -27,18 +43,50 @@ class SingingDiscriminator(nn.Module):
         period_channels: Sequence[int] = (32, 128, 512, 1024, 1024),
         resolutions: Sequence[int] = (512, 1024, 2048),
         resolution_channels: int = 32,
+        *,
+        scales: int = 0,
+        scale_channels: Sequence[int] = (128, 128, 256, 512, 1024, 1024, 1024),
+        normalize_input: bool = False,
+        initialization: Literal["default", "kaiming"] = "default",
     ) -> None:
         super().__init__()
-        if not periods and not resolutions:
-            raise UsageError("SingingDiscriminator needs at least one of `periods` and `resolutions`.")
+        if not (periods or resolutions or scales):
+            raise UsageError("SingingDiscriminator needs at least one of `periods`, `resolutions` and `scales`.")
+        require_count("scales", scales, 0)
+        require("scale_channels", scale_channels, len(scale_channels) == len(_SCALE_LAYERS), "seven widths")
+        require_choice("initialization", initialization, ("default", "kaiming"))
+        self.arguments: dict[str, Any] = {  # all that decides what a set of weights computes
+            "periods": list(periods),
+            "period_channels": list(period_channels),
+            "resolutions": list(resolutions),
+            "resolution_channels": resolution_channels,
+            "scales": scales,
+            "scale_channels": list(scale_channels),
+            "normalize_input": normalize_input,
+        }
+        self.normalize_input = normalize_input
         self.periods = nn.ModuleList(_PeriodDiscriminator(period, period_channels) for period in periods)
         self.resolutions = nn.ModuleList(
             _ResolutionDiscriminator(size, resolution_channels) for size in resolutions
         )
+        self.scales = nn.ModuleList(_ScaleDiscriminator(index, scale_channels) for index in range(scales))
+        if initialization == "kaiming":
+            self.apply(_initialize_kaiming)
 
     def forward(self, audio: Tensor) -> list[list[Tensor]]:
-        """Map `(batch, 1, samples)` to each sub-discriminator's feature maps, the last being its scores."""
-        return [each(audio) for each in (*self.periods, *self.resolutions)]
+        """Map `(batch, 1, samples)` to each sub-discriminator's feature maps, the last being its scores.
+
+        Items never affect each other, and each map's first axis goes through them in order.
+        """
+        quieter = audio
+        if self.normalize_input:
+            audio = audio * (audio.float().square().mean(-1, keepdim=True) + _QUIETEST_RMS**2).rsqrt()
+            quieter = _SPECTROGRAM_RMS * audio
+        return [
+            *(each(audio) for each in self.periods),
+            *(each(quieter) for each in self.resolutions),
+            *(each(audio) for each in self.scales),
+        ]
 
 
 class _PeriodDiscriminator(nn.Module):
@@ -56,6 +104,24 @@ class _PeriodDiscriminator(nn.Module):
         folded = F.pad(audio, (0, -audio.shape[-1] % self.period)).reshape(len(audio), -1, self.period)
         columns = folded.transpose(1, 2).reshape(len(audio) * self.period, 1, -1)
         return _feature_maps(columns, self.layers, self.score)
+
+
+class _ScaleDiscriminator(nn.Module):
+    """HiFi-GAN's, but with weight norm at every scale: spectral norm changes its state in each call."""
+
+    def __init__(self, halvings: int, channels: Sequence[int]) -> None:
+        super().__init__()
+        self.halvings = halvings
+        self.layers = nn.ModuleList(
+            WeightNormed(nn.Conv1d(*widths, kernel, stride, kernel // 2, groups=math.gcd(groups, *widths)))
+            for widths, (kernel, stride, groups) in zip(pairwise((1, *channels)), _SCALE_LAYERS, strict=True)
+        )
+        self.score = WeightNormed(nn.Conv1d(channels[-1], 1, 3, padding=1))
+
+    def forward(self, audio: Tensor) -> list[Tensor]:
+        for _ in range(self.halvings):
+            audio = F.avg_pool1d(audio, 4, stride=2, padding=2)
+        return _feature_maps(audio, self.layers, self.score)
 
 
 class _ResolutionDiscriminator(nn.Module):
@@ -85,6 +151,15 @@ class _ResolutionDiscriminator(nn.Module):
 def _feature_maps(x: Tensor, layers: nn.ModuleList, score: nn.Module) -> list[Tensor]:
     maps = []
     for layer in layers:
-        x = F.leaky_relu(layer(x), 0.1)
+        x = F.leaky_relu(layer(x), _SLOPE)
         maps.append(x)
     return [*maps, score(x)]
+
+
+@torch.no_grad()
+def _initialize_kaiming(layer: nn.Module) -> None:
+    """Give each filter the length at which a leaky ReLU's output has the variance of its input."""
+    if isinstance(layer, WeightNormed) and layer.bias is not None:
+        nn.init.kaiming_normal_(layer.weight_v, _SLOPE)
+        layer.weight_g.fill_(nn.init.calculate_gain("leaky_relu", _SLOPE))
+        layer.bias.zero_()

@@ -20,23 +20,26 @@ _MAX_LOG_GAIN = 4.0
 class HarmonicNoise(Generator):
     """A pulse train at the given pitch, and white noise, each through a filter that a small network sets.
 
-    The pitch is built in, so training only has to find the filters, and it does in minutes. It is for
-    demonstrations and quick experiments; `NSFHiFiGAN` is the one to train for a release.
+    The pitch is built in, so training only has to find the filters. For a new light vocoder, take
+    `SourceFilter`, which scores better before any training.
 
     Args:
         mel_spec: The input's specification.
         channels: The width of the network, which convolves over time and frequency.
         layers: Its number of residual layers.
         bands: The points along frequency at which it sets each filter's gain.
+        pitch_controllable: Records that the weights were trained to follow an f0 that differs from the mel's.
     """
 
     pooling: Tensor
     response: Tensor
 
     def __init__(
-        self, mel_spec: MelSpec | None = None, *, channels: int = 24, layers: int = 3, bands: int = 64
+        self, mel_spec: MelSpec | None = None, *, channels: int = 24, layers: int = 3, bands: int = 64, pitch_controllable: bool = False,
     ) -> None:
         super().__init__(mel_spec, channels=channels, layers=layers, bands=bands)
+        if pitch_controllable:  # left out otherwise, so that older releases open the export
+            self.arguments["pitch_controllable"] = True
         self.register_buffer("pooling", _pooling(self.mel_spec, bands), persistent=False)
         self.register_buffer("response", _response(self.mel_spec, bands), persistent=False)
         features = 2 * len(_POOL_WIDTHS) + 3

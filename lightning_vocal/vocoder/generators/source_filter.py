@@ -14,10 +14,10 @@ from lightning_vocal.vocoder.generators.mel_matching import MelMatcher, Spectrum
 
 _NOISE_SAMPLES = 2**16
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size take the longest to come back near their start
-_NARROWEST_HERTZ, _WIDTHS = 50.0, 13  # of the envelope's smoothing, in half octaves
+_NARROWEST_HERTZ, _WIDTHS = 60.0, 7  # of the envelope's smoothing, an octave apart
 _BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, rising by 12 dB an octave from here
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
-_FEATURES, _CONTROLS = 11, 7
+_FEATURES, _CONTROLS = 13, 7
 
 
 class SourceFilter(Generator):
@@ -38,6 +38,7 @@ class SourceFilter(Generator):
 
     continuous_f0 = True
     noise: Tensor
+    breath: Tensor
     smoothing: Tensor
     minimum_phase: Tensor
 
@@ -47,18 +48,20 @@ class SourceFilter(Generator):
         *,
         channels: int = 32,
         layers: int = 3,
-        rounds: int = 8,
+        rounds: int = 6,
         pitch_controllable: bool = False,
     ) -> None:
         sizes = {"channels": channels, "layers": layers, "rounds": rounds}
         super().__init__(mel_spec, **sizes, pitch_controllable=pitch_controllable)
         for name, size in sizes.items():
             require(f"SourceFilter's {name}", size, size >= 1, "at least 1")
-        self.rounds, self.train_rounds = rounds, 2
+        self.rounds = rounds
         self.matcher = MelMatcher(self.mel_spec)
         # NumPy promises never to change this stream, so a stored model keeps its sound.
         noise = torch.from_numpy(np.random.RandomState(0).standard_normal(_NOISE_SAMPLES)).float()
         self.register_buffer("noise", noise, persistent=False)
+        breath = (_BREATH * (1 + (self.matcher.hertz / _BREATH_HERTZ) ** 2)).log().clamp(max=0)
+        self.register_buffer("breath", breath, persistent=False)
         self.register_buffer("smoothing", _smoothing(self.matcher.hertz), persistent=False)
         self.register_buffer("minimum_phase", _minimum_phase(self.matcher), persistent=False)
 
@@ -67,7 +70,7 @@ class SourceFilter(Generator):
         self.last = nn.Linear(channels, _CONTROLS)
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)  # untrained, it is plain mel matching
-        self.context_frames = 3 + layers + rounds * (self.matcher.overlap - 1) + self.matcher.overlap
+        self.context_frames = 7 + layers + rounds * (self.matcher.overlap - 1) + self.matcher.overlap
 
     def phases(self, f0: Tensor) -> Tensor:
         """The pulses' phase, and where each frame reads the table of noise, so that chunks share both."""
@@ -82,31 +85,35 @@ class SourceFilter(Generator):
             given = matcher.from_mel(mel.float())
             pulses = matcher.analyse(self._pulses(f0, phases[:, 0]))
             comb = matcher.levels(pulses).exp()
-            envelope = self._smooth(given.exp(), f0).log()
+            envelope, outline = self._smooth(given.exp(), f0).log().unbind(-2)
+            comb_mean = self._smooth(comb, f0)[..., 0, :]
             bends = _bend(given, -1), _bend(given, -2)
-            features = self._features(given, envelope, bends, comb, f0)
+            ripple = ((comb + _BREATH) / (comb_mean + _BREATH)).log()
+            features = self._features(given, envelope, outline, ripple, bends, f0)
         hidden = self.first(features.permute(0, 3, 1, 2))
         for layer in self.layers:
             hidden = layer(hidden)
         with full_precision(f0):
             controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
             breath, shape, delay, lift, across, along, distrust = controls
-            breath = (torch.log1p((matcher.hertz / _BREATH_HERTZ) ** 2) + math.log(_BREATH)).clamp(
-                max=0
-            ) + 2 * breath
-            breath = breath.clamp(-8, 6).exp()
-            gain = envelope + shape - self._smooth(comb + breath, f0).log()
-            spectrum = self._filter(
-                pulses, matcher.analyse(self._noise(phases[:, 1])), breath, gain, envelope + delay
-            )
+            breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
+            gain = envelope + shape - (comb_mean + breath).log()
+            noise = matcher.analyse(self._noise(phases[:, 1]))
+            spectrum = self._filter(pulses, noise, breath, gain, outline + delay)
             restored = given + lift - across * bends[0] - along * bends[1]
             target = restored + distrust * (matcher.levels(spectrum) - given)
-            signal = matcher.match(spectrum, target, self.train_rounds if self.training else self.rounds)
+            signal = matcher.match(spectrum, target, self.rounds)
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
 
     def _features(
-        self, given: Tensor, envelope: Tensor, bends: tuple[Tensor, Tensor], comb: Tensor, f0: Tensor
+        self,
+        given: Tensor,
+        envelope: Tensor,
+        outline: Tensor,
+        ripple: Tensor,
+        bends: tuple[Tensor, Tensor],
+        f0: Tensor,
     ) -> Tensor:
         hertz, pitch = self.matcher.hertz, f0[..., None]
         voiced = (pitch > 0).float()
@@ -114,9 +121,10 @@ class SourceFilter(Generator):
             (given + 6) / 3,
             (envelope - envelope.mean(-1, keepdim=True)) / 2,
             given - envelope,
-            envelope - self._smooth(given.exp(), 2 * f0).log(),
-            ((comb + _BREATH) / self._smooth(comb + _BREATH, f0)).log(),
+            envelope - outline,
+            ripple,
             *(2 * bend for bend in bends),
+            *(_roughness(bend) for bend in bends),
             torch.log1p(hertz / 500) - 2,
             (hertz / self.mel_spec.f_max - 0.9).clamp(0, 1) * 4,
             voiced,
@@ -136,10 +144,14 @@ class SourceFilter(Generator):
         return real * cosine - imaginary * sine, real * sine + imaginary * cosine
 
     def _smooth(self, amplitudes: Tensor, f0: Tensor) -> Tensor:
-        """Means of `(batch, frames, bands)` over about `f0` to each side, which hide that pitch's ripple."""
-        width = 2 * torch.log2(f0.where(f0 > 0, 220.0) / _NARROWEST_HERTZ).clamp(0, (_WIDTHS - 1) / 2)
-        shares = (1 - (width[..., None] - torch.arange(_WIDTHS, device=f0.device)).abs()).clamp(min=0)
-        return (shares[..., None] * (amplitudes @ self.smoothing).unflatten(-1, (_WIDTHS, -1))).sum(-2)
+        """Means of `(batch, frames, bands)` over `f0` and over twice that to each side, in a new axis -2.
+
+        The first hides the ripple of that pitch's harmonics, the second that of a mel sung higher.
+        """
+        octaves = torch.log2(f0.where(f0 > 0, 220.0) / _NARROWEST_HERTZ).clamp(0, _WIDTHS - 2)
+        octaves = torch.stack([octaves, octaves + 1], dim=-1)[..., None]
+        shares = (1 - (octaves - torch.arange(_WIDTHS, device=f0.device)).abs()).clamp(min=0)
+        return shares @ (amplitudes @ self.smoothing).unflatten(-1, (_WIDTHS, -1))
 
     def _glide(self, f0: Tensor) -> tuple[Tensor, Tensor]:
         """The cycles a sample at each frame's start and end. Beside an unvoiced frame the pitch is held."""
@@ -207,10 +219,16 @@ def _bend(levels: Tensor, dim: int) -> Tensor:
     return padded.diff(n=2, dim=dim)
 
 
+def _roughness(bend: Tensor) -> Tensor:
+    """How jagged the frames nearby are, `(batch, frames, 1)`, which tells a sharp mel from a blurred one."""
+    by_frame = (bend.abs() + 0.02).log().mean(-1)[:, None] + 2
+    return 2 * F.avg_pool1d(by_frame, 9, stride=1, padding=4, count_include_pad=False).mT
+
+
 def _smoothing(hertz: Tensor) -> Tensor:
     """Triangular means over the bands, of every width side by side: `(bands, widths * bands)`."""
     spacing = torch.gradient(hertz)[0].clamp(min=1)
-    widths = (_NARROWEST_HERTZ * 2 ** (torch.arange(_WIDTHS) / 2))[:, None].maximum(2 * spacing)
+    widths = (_NARROWEST_HERTZ * 2 ** torch.arange(_WIDTHS))[:, None].maximum(2 * spacing)
     weights = (1 - (hertz[:, None, None] - hertz).abs() / widths).clamp(min=0) * spacing[:, None, None]
     return (weights / weights.sum(0)).flatten(1)
 

@@ -1,0 +1,131 @@
+"""The discriminator in a training checkpoint, ours or openvpi's, for a warm start or a resumed run."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_vocal.checkpoints import uncompiled
+from lightning_vocal.errors import UsageError, require_readable
+from lightning_vocal.vocoder.discriminators import SingingDiscriminator
+from lightning_vocal.vocoder.formats.openvpi import with_old_names
+from lightning_vocal.vocoder.formats.storage import StrPath, load_checked
+from lightning_vocal.vocoder.formats.storage import _deserialize as deserialize
+from lightning_vocal.vocoder.formats.storage import _find_weights as find_weights
+
+DISCRIMINATOR_KEY = "lightning_vocal.discriminator"  # in a checkpoint
+FORMAT_VERSION = 1
+_UNRECORDED = {"scales": 0, "normalize_input": False}  # what is known of a checkpoint without that key
+_FAMILIES = ("periods", "resolutions", "scales")
+_OPENVPI_LAYER = re.compile(r"(mpd|msd)\.discriminators\.(\d+)\.(?:convs\.(\d+)|conv_post)\.(\w+)")
+
+
+def describe_discriminator(discriminator: nn.Module) -> dict[str, Any]:
+    """What a checkpoint stores under `DISCRIMINATOR_KEY`. A user's own network has no arguments there."""
+    arguments = discriminator.arguments if isinstance(discriminator, SingingDiscriminator) else {}
+    return {"format_version": FORMAT_VERSION, "arguments": arguments}
+
+
+def require_same_discriminator(description: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> None:
+    """Refuse to resume a discriminator that would read its weights differently, even if their shapes fit."""
+    _require_agreement(description["arguments"], _arguments(checkpoint, "the checkpoint"), "the checkpoint")
+
+
+@dataclass
+class StoredDiscriminator:
+    """A file's discriminator under our names, and as many of `SingingDiscriminator`'s arguments as it tells."""
+
+    path: Path
+    weights: dict[str, Tensor]
+    arguments: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: StrPath) -> "StoredDiscriminator | None":
+        """None if the file holds a generator alone."""
+        file = find_weights(Path(path).expanduser())
+        contents, prefix = deserialize(file), "discriminator."
+        state = {uncompiled(key): value for key, value in contents.get("state_dict", {}).items()}
+        weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if DISCRIMINATOR_KEY not in contents and any(map(_OPENVPI_LAYER.match, weights)):
+            weights = _from_openvpi(with_old_names(weights))
+            return cls(file, weights, _openvpi_arguments(weights))
+        return cls(file, weights, _arguments(contents, file)) if weights else None
+
+    def build(self, like: nn.Module | None = None) -> nn.Module:
+        """The stored network. What the file leaves unsaid is taken from `like`, or is the default."""
+        if like is None or type(like) is SingingDiscriminator:
+            like = SingingDiscriminator(**getattr(like, "arguments", {}) | self.arguments)
+        load_checked(like, self.weights, self.path)
+        return like
+
+    def load_into(self, discriminator: nn.Module) -> None:
+        """Copy the weights. A kind of sub-discriminator that only one side has is left out, with a warning."""
+        if type(discriminator) is not SingingDiscriminator:
+            return load_checked(discriminator, self.weights, self.path)
+        ours = [family for family in _FAMILIES if getattr(discriminator, family)]
+        theirs = [family for family in _FAMILIES if _count(self.weights, family)]
+        if not (shared := [family for family in ours if family in theirs]):
+            raise UsageError(f"The discriminator has {ours}, but the one in {self.path} has {theirs}.")
+        compared = {name: discriminator.arguments[name] for name in (*shared, "normalize_input")}
+        _require_agreement(compared, self.arguments, self.path)
+        load_checked(
+            nn.ModuleDict({family: getattr(discriminator, family) for family in shared}),
+            {key: value for key, value in self.weights.items() if key.partition(".")[0] in shared},
+            self.path,
+        )
+        if ours != theirs:
+            warnings.warn(
+                f"The discriminator has {ours} and the one in {self.path} has {theirs}, so only {shared} "
+                "were loaded. Give no discriminator to get the file's own.",
+                stacklevel=1,
+            )
+
+
+def _arguments(checkpoint: Mapping[str, Any], where: str | Path) -> dict[str, Any]:
+    if (description := checkpoint.get(DISCRIMINATOR_KEY)) is None:
+        return dict(_UNRECORDED)
+    require_readable(f"The discriminator in {where}", description["format_version"], FORMAT_VERSION)
+    return dict(description["arguments"])
+
+
+def _require_agreement(ours: Mapping[str, Any], stored: Mapping[str, Any], where: str | Path) -> None:
+    for name, value in ours.items():
+        if stored.get(name, value) != value:
+            raise UsageError(f"{name} is {value!r} in the discriminator but {stored[name]!r} in {where}.")
+
+
+def _from_openvpi(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Their `mpd` and `msd` as our `periods` and `scales`. Any other entry keeps its name, and is refused."""
+    ours: dict[str, Tensor] = {}
+    for key, value in weights.items():
+        if not (match := _OPENVPI_LAYER.fullmatch(key)):
+            ours[key] = value
+            continue
+        family, index, layer, name = match.groups()
+        prefix = f"{'periods' if family == 'mpd' else 'scales'}.{index}.{f'layers.{layer}' if layer else 'score'}"
+        ours[f"{prefix}.{name}"] = value.squeeze(3) if value.ndim == 4 else value  # theirs are 2-D, one wide
+    # Their first scale has spectral norm. Its present weight becomes a length and a direction.
+    for prefix in [key.removesuffix("orig") for key in ours if key.endswith(".weight_orig")]:
+        weight, left, right = (ours.pop(prefix + name) for name in ("orig", "u", "v"))
+        weight = weight / (left @ weight.flatten(1) @ right)
+        ours |= {f"{prefix}v": weight, f"{prefix}g": torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)}
+    return ours
+
+
+def _openvpi_arguments(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """All but the periods, which their checkpoints do not record. Those of their configs are our default."""
+    arguments = {"resolutions": [], "scales": _count(weights, "scales"), "normalize_input": False}
+    for family in ("period", "scale"):
+        biases = (weights.get(f"{family}s.0.layers.{index}.bias") for index in range(len(weights)))
+        if widths := [len(bias) for bias in biases if bias is not None]:
+            arguments[f"{family}_channels"] = widths
+    return arguments
+
+
+def _count(weights: Mapping[str, Tensor], family: str) -> int:
+    return len({key.split(".")[1] for key in weights if key.startswith(f"{family}.")})
