@@ -11,12 +11,12 @@ from unittest import mock
 
 import torch
 import triton
+from lightning_vocal.inference.powerset import speaker_activity
 from safetensors.torch import load_file
 
 from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, recording, segmentation, windows
 from benchmarks.plain_models import PyanNet, ResNet34
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.inference.powerset import speaker_activity
 from lightning_vocal.inference.precision import DTYPES, own_math
 from lightning_vocal.kernels.ops.conv2d import conv2d
 

@@ -130,12 +130,16 @@ def draw(pictures, path, seconds=3):
     figure = Figure(figsize=(3.2 * len(pictures), 9), layout="constrained")
     peak = None
     for (title, audio), column in zip(pictures, figure.subplots(2, len(pictures)).T, strict=True):
-        spectrum = torch.stft(audio[: seconds * RATE], 2048, 128, window=torch.hann_window(2048), return_complex=True)
+        spectrum = torch.stft(
+            audio[: seconds * RATE], 2048, 128, window=torch.hann_window(2048), return_complex=True
+        )
         decibels = 20 * spectrum.abs().clamp(min=1e-7).log10()
         peak = peak or decibels.max().item()
         for axes, top in zip(column, (RATE / 2000, 4), strict=True):
             extent = 0, min(seconds, len(audio) / RATE), 0, RATE / 2000
-            axes.imshow(decibels, "magma", origin="lower", aspect="auto", extent=extent, vmin=peak - 100, vmax=peak)
+            axes.imshow(
+                decibels, "magma", origin="lower", aspect="auto", extent=extent, vmin=peak - 100, vmax=peak
+            )
             axes.set(ylim=(0, top), xlabel="s", ylabel="kHz", title=title)
     figure.savefig(path, dpi=80)
 
@@ -143,14 +147,20 @@ def draw(pictures, path, seconds=3):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recordings", help="a folder or a list of singers whom no model was trained on")
-    parser.add_argument("models", nargs="*", metavar="NAME=MODEL", help="a run's folder, checkpoint or export")
+    parser.add_argument(
+        "models", nargs="*", metavar="NAME=MODEL", help="a run's folder, checkpoint or export"
+    )
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS))
     parser.add_argument("--models-only", action="store_true", help="leave out the rows that need no training")
     parser.add_argument("--figure", help="draw the first recording as each system sings it")
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    untrained = {"WORLD": world, "Griffin-Lim": griffin_lim, "untrained": partial(sing, SourceFilter().eval())}
+    untrained = {
+        "WORLD": world,
+        "Griffin-Lim": griffin_lim,
+        "untrained": partial(sing, SourceFilter().eval()),
+    }
     systems = {} if args.models_only else untrained
     for name, _, path in (model.partition("=") for model in args.models):
         systems[name] = partial(sing, load_vocoder(path, mel_spec=SPEC))
@@ -160,7 +170,9 @@ def main():
         print(f"\n{title}")
         for name, system in systems.items():
             if result := measure(system, songs, CONDITIONS[title]):
-                print(f"  {name:20}", *(f"{key} {value:.3f} " for key, value in result[0].items()), flush=True)
+                print(
+                    f"  {name:20}", *(f"{key} {value:.3f} " for key, value in result[0].items()), flush=True
+                )
                 if title == args.conditions[0]:
                     pictures.append((f"{name}, {title}", result[1]))
     if args.figure:

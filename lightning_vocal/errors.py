@@ -63,6 +63,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_users_to_mend(error: BaseException) -> bool:
+    """Whether a message serves better than a traceback: the fault is in a setting, a file or the machine."""
+    return isinstance(error, UsageError | OSError) or is_out_of_memory(error)
+
+
 def explain(error: BaseException) -> str:
     """An error as a sentence for the user, without a number or a class's name."""
     if is_out_of_memory(error):

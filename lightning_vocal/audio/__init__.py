@@ -1,5 +1,6 @@
 """Recordings, mel spectrograms and pitch."""
 
+from lightning_vocal.audio.blocks import Framewise, Read, reading, stream_pitch
 from lightning_vocal.audio.clip import Clip
 from lightning_vocal.audio.f0 import (
     F0_RANGE,
@@ -18,14 +19,12 @@ from lightning_vocal.audio.io import (
     audio_writer,
     load_audio,
     load_excerpt,
-    open_audio,
-    read_blocks,
-    read_mono,
     resample,
     save_audio,
 )
 from lightning_vocal.audio.mel import MelSpec
 from lightning_vocal.audio.notes import load_notes
+from lightning_vocal.audio.periodicity import running
 from lightning_vocal.audio.pitch import track_pitch
 from lightning_vocal.audio.prompts import WithPrompts
 from lightning_vocal.audio.sources import AUDIO_SUFFIXES, Recording, find_recordings

@@ -216,16 +216,3 @@ def resample(audio: Tensor, from_rate: float, to_rate: float) -> Tensor:
     rows = audio.detach().float().cpu().reshape(audio.shape[:-1].numel(), audio.shape[-1])
     resampled = np.stack([soxr.resample(row, from_rate, to_rate) for row in rows.numpy()])
     return torch.from_numpy(resampled).reshape(*audio.shape[:-1], resampled.shape[-1]).to(audio.device)
-
-
-def open_audio(path):  # type: ignore[no-untyped-def]
-    import soundfile
-
-    return soundfile.SoundFile(path)
-
-
-def read_mono(file, samples):  # type: ignore[no-untyped-def]
-    return _mean(file.read(samples, dtype="float32", always_2d=True))
-
-
-read_blocks = None

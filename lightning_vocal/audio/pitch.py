@@ -1,28 +1,44 @@
-"""Pitch tracking: peaks of each frame's autocorrelation, joined by the best path through them.
+"""Pitch tracking: peaks of each frame's periodicity, joined by the best path through them.
 
-The method is that of Boersma (1993), "Accurate short-term analysis of the fundamental frequency and the
-harmonics-to-noise ratio of a sampled sound".
+The method follows Boersma (1993), "Accurate short-term analysis of the fundamental frequency and the
+harmonics-to-noise ratio of a sampled sound". Here noise is filtered out first, and a frame's level is
+compared with the seconds around it, never with the whole recording.
 """
 
+import itertools
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_vocal.audio.periodicity import REACH_SECONDS, Periodicity, running
 from lightning_vocal.errors import UsageError
 
 F0_RANGE = (50.0, 2200.0)
-TRACKER_VERSION = 1  # raise it when results change, so that cached pitch is tracked again
+TRACKER_VERSION = 2  # raise it when results change, so that cached pitch is tracked again
 
-_PERIODS_PER_WINDOW = 3  # of f_min
 _CANDIDATES = 7  # voiced ones a frame
-_VOICING_THRESHOLD = 0.6  # the normalized autocorrelation at which a frame is as likely voiced as not
-_QUIET_DB, _SILENT_DB = -30.0, -50.0  # below the loudest frame; between them the threshold rises by 1
+_VOICING_THRESHOLD = 0.55  # the periodicity at which a frame is as likely voiced as not
 _OCTAVE_BONUS = 0.02  # a periodic sound repeats at every multiple of its period: prefer the shortest
+_NOISY_OCTAVE_BONUS = 0.1  # times the aperiodic share, since chance then lifts some multiple higher
 _JUMP_COST = 0.5  # an octave, at a hop of 10 ms
 _SWITCH_COST = 0.4  # between voiced and unvoiced, at a hop of 10 ms
-_BLOCK_FRAMES = 256  # analysed at once on the CPU, where they should stay in its cache
+_NOTE_SECONDS = 0.2  # what is loud for less long is a knock, and sets no level
+_TAIL_SECONDS = 0.4
+_TAIL_DB = 22.0  # a sound that has fallen this far within _TAIL_SECONDS, and still falls, is the room's
+_FALL_SECONDS, _FALL_DB = 0.1, 3.0
+_EDGE_SECONDS, _EDGE_DB = 0.02, 15.0  # a frame this far under its neighbour hears only that neighbour's sound
+_RING_SLACK = 0.25  # the periodicity that vibrato and noise may cost a voice in that time
+_RAMP_DB = 20.0  # past any of these limits, this many dB make a frame unvoiced however periodic it is
+_RING_SECONDS = 0.005  # a formant that breath excites has stopped ringing after this long; a voice has not
+_BACKGROUND_DB = 40.0  # under the loudest note nearby
+_MAINS_HERTZ, _MAINS_TOLERANCE = (50.0, 60.0), 0.02
+_MAINS_DB = 6.0
+_MAINS_MARGIN = 0.05  # under the threshold: a voice can pass through the mains' pitch, but not stay there
+
+CONTEXT_SECONDS = REACH_SECONDS + 1
+_CHUNK_FRAMES = 2048  # analysed at once on the CPU
 
 
 @torch.no_grad()
@@ -36,30 +52,41 @@ def track_pitch(
 ) -> Tensor:
     """Follow the fundamental frequency of one voice.
 
+    A frame's result depends on the 3 s to either side of it. Mains hum at 50 or 60 Hz is unvoiced.
+
     Args:
         audio: `(..., samples)`, on any device. Rows are tracked independently, whatever their gain.
         sample_rate: The rate of `audio`.
         hop_seconds: Frame `i` is centred at `i * hop_seconds`; it need not be a whole number of samples.
-        f_min: The lowest pitch to look for, in Hz. The window is three of its periods long.
+        f_min: The lowest pitch to look for, in Hz. The longer of the two windows holds three of its periods.
         f_max: The highest.
 
     Returns:
         `(..., 1 + samples // hop)` in Hz, float32, with 0 where the sound is unvoiced.
     """
+    if f_max == F0_RANGE[1]:
+        f_max = min(f_max, sample_rate / 2)
     if not 0 < f_min < f_max <= sample_rate / 2:
         raise UsageError(
             f"track_pitch needs 0 < f_min < f_max <= sample_rate / 2, not {f_min}, {f_max} and {sample_rate}."
         )
-    hop, frames = hop_seconds * sample_rate, count_frames(audio, sample_rate, hop_seconds)
+    frames = count_frames(audio, sample_rate, hop_seconds)
     rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
-    centres = (torch.arange(frames, dtype=torch.float64) * hop).round().long().to(audio.device)
-    half = round(_PERIODS_PER_WINDOW / 2 * sample_rate / f_min)
-    windows = F.pad(rows.float(), (half, half + 1)).unfold(-1, 2 * half + 1, 1)
-    block = max(1, _BLOCK_FRAMES * (1 if audio.is_cpu else 16) // max(1, len(rows)))
+    f0 = torch.empty(len(rows), frames, dtype=torch.float32, device=audio.device)
+    context = math.ceil(CONTEXT_SECONDS / hop_seconds)
+    chunk = max(_CHUNK_FRAMES * (1 if audio.is_cpu else 8), 2 * context)
+    batch = max(1, chunk // frames)
     with torch.autocast(audio.device.type, enabled=False):
-        found = [_candidates(windows[:, part], sample_rate, f_min, f_max) for part in centres.split(block)]
-        f0, strength, power = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
-        return _choose(f0, strength, power, hop_seconds).reshape(*audio.shape[:-1], frames)
+        # Slightly lower than asked, so that a pitch at f_min, such as the mains', is a whole peak.
+        measure = Periodicity(sample_rate, hop_seconds, f_min * (1 - _MAINS_TOLERANCE), f_max, audio.device)
+        for row, start in itertools.product(range(0, len(rows), batch), range(0, frames, chunk)):
+            around = range(max(0, start - context), min(frames, start + chunk + context))
+            periodicity, level = measure(rows[row : row + batch], around)
+            hertz, strength = _candidates(periodicity, measure.lags, measure.lag_rate)
+            strength = _without_hum(hertz, strength - _threshold(level, hop_seconds), level, hop_seconds)
+            path = _choose(hertz.clamp(f_min, f_max), strength, hop_seconds)
+            f0[row : row + batch, start : start + chunk] = path[:, start - around.start :][:, :chunk]
+    return f0.reshape(*audio.shape[:-1], frames)
 
 
 def count_frames(audio: Tensor, sample_rate: int, hop_seconds: float) -> int:
@@ -72,57 +99,59 @@ def count_frames(audio: Tensor, sample_rate: int, hop_seconds: float) -> int:
     return 1 + int(audio.shape[-1] / hop + 1e-6)
 
 
-def _candidates(
-    frames: Tensor, sample_rate: int, f_min: float, f_max: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Map `(rows, frames, window)` to the f0 and strength `(rows, frames, candidates)`, and the power."""
-    window = torch.hann_window(frames.shape[-1], periodic=False, dtype=frames.dtype, device=frames.device)
-    frames = (frames - frames.mean(-1, keepdim=True)) * window
-    cutoff = max(5000.0, 3 * f_max)
-    correlation, lag_rate = _autocorrelation(frames, sample_rate, cutoff)
-    taper, _ = _autocorrelation(window, sample_rate, cutoff)
-
-    power = correlation[..., 0]
-    first, last = int(lag_rate / f_max), math.ceil(lag_rate / f_min)
-    span = slice(first - 1, last + 2)
-    correlation = correlation[..., span] / power[..., None].clamp_min(1e-30) * (taper[0] / taper[span])
-    before, at, after = correlation[..., :-2], correlation[..., 1:-1], correlation[..., 2:]
-
+def _candidates(periodicity: Tensor, lags: Tensor, lag_rate: float) -> tuple[Tensor, Tensor]:
+    """The likeliest peaks of `(rows, frames, lags)`: their pitch and strength `(rows, frames, candidates)`."""
+    before, at, after = periodicity[..., :-2], periodicity[..., 1:-1], periodicity[..., 2:]
     # The vertex of the parabola through each peak and its neighbours.
     slope = (after - before) / 2
     shift = (slope / (2 * at - before - after).clamp_min(1e-12)).clamp(-0.5, 0.5)
-    f0 = lag_rate / (torch.arange(first, last + 1, device=frames.device) + shift)
     height = at + slope * shift / 2
     height = torch.where(height > 1, 1 / height, height)  # only a changing level exceeds 1
-    strength = height + _OCTAVE_BONUS * (f0 / f_max).log2()
-    strength = strength.masked_fill(~((at > before) & (at >= after)), -math.inf)
-    strength, best = strength.topk(min(_CANDIDATES, strength.shape[-1]))
-    return f0.gather(-1, best), strength, power
+    height = height.where((at > before) & (at >= after), -1.0)
+    bonus = _OCTAVE_BONUS + _NOISY_OCTAVE_BONUS * (1 - height.amax(-1, keepdim=True))
+    strength, best = (height - bonus * lags[1:-1].log2()).topk(min(_CANDIDATES, height.shape[-1]))
+    period = lags[1:-1][best] + shift.gather(-1, best)
+
+    # A short period is believed only if the sound is still like itself several periods later.
+    first = period[..., :1]
+    times = (_RING_SECONDS * lag_rate / first).ceil().minimum((lags[-2] / first).floor().clamp_min(1))
+    later = (times * first - lags[1]).round().long() + torch.arange(-1, 2, device=lags.device)
+    lasting = height.gather(-1, later.clamp(0, height.shape[-1] - 1)).amax(-1, keepdim=True).relu()
+
+    # The bonus ranks a frame's candidates. It must not make a low voice less voiced than a high one.
+    voicing = height.gather(-1, best[..., :1]).minimum(lasting + _RING_SLACK)
+    return lag_rate / period, strength - strength[..., :1] + voicing
 
 
-def _autocorrelation(frames: Tensor, sample_rate: int, cutoff: float) -> tuple[Tensor, float]:
-    """Return the autocorrelation of `(..., window)` faded out towards `cutoff` Hz, and its lags a second.
-
-    The lags are spaced by the cutoff, not by the sample rate, so that peaks are as sharp at any rate.
-    """
-    n_fft = 2 ** math.ceil(math.log2(frames.shape[-1] * (1 + 1.2 / _PERIODS_PER_WINDOW)))
-    bins = cutoff * n_fft / sample_rate
-    spectrum = torch.fft.rfft(frames, n_fft)[..., : int(bins)]
-    fade = (torch.arange(spectrum.shape[-1]).to(frames) * (math.pi / 2 / bins)).cos().square()
-    lags = 2 ** math.ceil(math.log2(4 * bins))
-    power = (spectrum.real.square() + spectrum.imag.square()) * fade
-    return torch.fft.irfft(power, lags), sample_rate * lags / n_fft
+def _without_hum(f0: Tensor, strength: Tensor, level: Tensor, hop_seconds: float) -> Tensor:
+    """Weaken the frames that are at the mains' pitch and no louder than the quietest moment nearby."""
+    near, reach = round(_NOTE_SECONDS / 2 / hop_seconds), round(REACH_SECONDS / hop_seconds)
+    floor = running(torch.minimum, running(torch.maximum, level, near, near), reach, reach)
+    mains = torch.minimum(*((f0[..., :1] / hertz - 1).abs() for hertz in _MAINS_HERTZ)) < _MAINS_TOLERANCE
+    excess = (strength[..., :1] + _MAINS_MARGIN).relu()
+    return strength - excess * (mains & (level < floor + _MAINS_DB))
 
 
-def _choose(f0: Tensor, strength: Tensor, power: Tensor, hop_seconds: float) -> Tensor:
+def _threshold(level: Tensor, hop_seconds: float) -> Tensor:
+    """How periodic each frame must be to count as voiced, from its level in dB `(rows, frames, 1)`."""
+    spans = _NOTE_SECONDS / 2, _TAIL_SECONDS, _FALL_SECONDS, _EDGE_SECONDS, REACH_SECONDS
+    note, tail, fall, edge, reach = (round(seconds / hop_seconds) for seconds in spans)
+    held = running(torch.minimum, level, note, note)
+    background = running(torch.maximum, held, reach, reach) - level - _BACKGROUND_DB
+    fallen = running(torch.maximum, level, tail, 0) - level - _TAIL_DB
+    falling = (level - running(torch.minimum, level, 0, fall)) / _FALL_DB
+    beside = running(torch.maximum, level, edge, edge) - level - _EDGE_DB
+    excess = background.relu() + fallen.relu() * falling.clamp_max(1) + beside.relu()
+    return _VOICING_THRESHOLD + excess / _RAMP_DB
+
+
+def _choose(f0: Tensor, strength: Tensor, hop_seconds: float) -> Tensor:
     """Pick one of each frame's candidates, or none: `(rows, frames, candidates)` to `(rows, frames)`."""
-    level = 10 * (power / power.amax(-1, keepdim=True).clamp_min(1e-30)).clamp_min(1e-12).log10()
-    unvoiced = _VOICING_THRESHOLD + ((level - _QUIET_DB) / (_SILENT_DB - _QUIET_DB)).clamp_min(0)
-    cost = F.pad(unvoiced[..., None] - strength, (1, 0))  # state 0 is unvoiced
+    cost = F.pad(-strength, (1, 0))  # state 0 is unvoiced
     octave = F.pad(f0.log2(), (1, 0))
-
     step = _JUMP_COST * (octave[:, :-1, :, None] - octave[:, 1:, None, :]).abs()
-    step[..., 0, 1:] = step[..., 1:, 0] = _SWITCH_COST
+    step[..., 0, 1:].fill_(_SWITCH_COST)
+    step[..., 1:, 0].fill_(_SWITCH_COST)
     step = step * (0.01 / hop_seconds) + cost[:, 1:, None, :]
     return F.pad(f0, (1, 0)).gather(-1, _cheapest_path(cost[:, 0], step)[..., None])[..., 0]
 

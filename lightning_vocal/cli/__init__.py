@@ -15,9 +15,9 @@ from lightning_vocal.cli.demo import demo
 from lightning_vocal.cli.evaluate import evaluate
 from lightning_vocal.cli.export import export
 from lightning_vocal.cli.fit import run_trainer
+from lightning_vocal.cli.messages import plain_messages
 from lightning_vocal.cli.segment import segment
 from lightning_vocal.cli.vocode import vocode
-from lightning_vocal.errors import UsageError
 
 __all__ = ["main"]
 
@@ -46,10 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_subcommand(name, ArgumentParser(), help=summary)
     command = parser.parse_args(argv[:1]).command
-    try:
+    with plain_messages(command):
         if function := _COMMANDS[command][0]:
             run_command(function, argv[1:])  # type: ignore[arg-type]
         else:
             run_trainer(command, argv[1:])
-    except (UsageError, OSError) as error:
-        raise SystemExit(f"lightning-vocal {command}: {error}") from error

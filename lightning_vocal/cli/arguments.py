@@ -69,6 +69,15 @@ def check_folder(out: Path) -> None:
     check_flag(out.is_dir() or not out.exists(), f"--out {out} is a file, not a folder.")
 
 
+def pitch_options(tracker: Any, f0_range: Sequence[float] | None) -> dict[str, Any]:
+    """`--tracker` and `--f0-range`, checked, as the keywords of whatever tracks pitch."""
+    from lightning_vocal.audio import F0_RANGE, check_tracker
+
+    options = {"tracker": tracker, "f0_range": tuple(f0_range or F0_RANGE)}
+    check_tracker(**options)
+    return options
+
+
 def choose_device(name: str | None) -> "torch.device":
     import torch
 

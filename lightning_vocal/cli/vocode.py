@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 from rich.console import Console
 from rich.progress import Progress
 
-from lightning_vocal.cli.arguments import check_flag, check_folder, choose_device
-from lightning_vocal.errors import UsageError, explain, is_out_of_memory
+from lightning_vocal.cli.arguments import check_flag, check_folder, choose_device, pitch_options
+from lightning_vocal.cli.messages import Failures
 from lightning_vocal.files import safe_path
 from lightning_vocal.outputs import Outputs
 
@@ -60,16 +60,15 @@ def vocode(
 
     import torch
 
-    from lightning_vocal.audio import AUDIO_SUFFIXES, F0_RANGE, check_tracker, find_recordings
+    from lightning_vocal.audio import AUDIO_SUFFIXES, find_recordings
     from lightning_vocal.vocoder import load_vocoder, vocode_file
 
-    f0_range = (f0_range[0], f0_range[1]) if f0_range else F0_RANGE
-    check_tracker(tracker, f0_range)
+    tracking = pitch_options(tracker, f0_range)
     sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
     is_npz = [source.path.suffix.lower() == ".npz" for source in sources]
     check_flag(any(is_npz) or mel_base is None, "--mel-base is for .npz files, and there are none")
     check_flag(
-        not all(is_npz) or (tracker, f0_range) == ("builtin", F0_RANGE),
+        not all(is_npz) or (tracker, f0_range) == ("builtin", None),
         "--tracker and --f0-range are for recordings; an .npz file brings its own f0",
     )
     generator = load_vocoder(model).to(choose_device(device))
@@ -77,36 +76,29 @@ def vocode(
     jobs = [(source, safe_path(out, source.name, ".wav")) for source in sources]
     outputs = _checked_outputs(out, jobs, generator, overwrite)
 
-    console, failures = Console(stderr=True), []
+    console, failures = Console(stderr=True), Failures()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Vocoding", total=len(jobs))
         for done, (source, target) in enumerate(jobs, 1):
             torch.manual_seed(seed)  # for each file, so that it sounds the same alone or among others
-            try:
+            with failures.of(source):
                 vocode_file(
                     generator,
                     source,
                     target,
                     semitones=semitones,
-                    f0_range=f0_range,
-                    tracker=tracker,
                     mel_layout=mel_layout,
                     mel_base=mel_base,
                     math=math,
                     progress=partial(bar.advance, task),
+                    **tracking,
                 )
                 outputs.add(target)
-            except Exception as error:
-                if not (isinstance(error, UsageError | OSError) or is_out_of_memory(error)):
-                    raise
-                reason = explain(error)
-                failures.append(reason if str(source.path) in reason else f"{source}: {reason}")
             bar.update(task, completed=done)
 
     if written := len(jobs) - len(failures):
         print(f"Wrote {written} {'file' if written == 1 else 'files'} to {out}.")
-    if failures:
-        raise UsageError("\n  ".join([f"{len(failures)} of {len(jobs)} failed:", *failures]))
+    failures.report(len(jobs))
 
 
 def _checked_outputs(

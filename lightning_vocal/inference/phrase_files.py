@@ -1,40 +1,82 @@
-"""Phrases on disk: as RTTM, and as clips cut from the recording."""
+"""Phrases on disk: as `<name>.rttm`, and as clips cut from the recording in `clips/<name>/`."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from lightning_vocal.audio import open_audio, read_mono, save_audio
+from lightning_vocal.audio import AudioReader, Recording, audio_writer
+from lightning_vocal.errors import UsageError
+from lightning_vocal.files import safe_path, write_text
 from lightning_vocal.inference.phrases import Phrase
+from lightning_vocal.outputs import Outputs
 
 _CLIP_NAME = re.compile(r"\d{8}-\d{8}(-overlap)?\.wav")
+_RTTM = re.compile(rb"(SPEAKER \S+ 1 \d+\.\d{3} \d+\.\d{3} <NA> <NA> (voice|overlap) <NA> <NA>\n)*")
+_BLOCK_SAMPLES = 2**20
 
 
-def rttm_text(name: str, phrases: Sequence[Phrase]) -> str:
-    """Fields are separated by spaces, so the name's become underscores."""
-    file = re.sub(r"\s", "_", name)
-    return "".join(
+def check_phrase_files(out: Path, recordings: Sequence[Recording], clips: bool, overwrite: bool) -> Outputs:
+    """The folder's record, once it is known that these recordings' files would replace nothing else."""
+    inputs = [recording.path for recording in recordings]
+    for path in inputs:
+        if path.resolve().is_relative_to((out / "clips").resolve()):
+            raise UsageError(f"{path} is an input, and lies where clips are written. Choose another --out.")
+    outputs = Outputs(out, "segment", overwrite=overwrite, inputs=inputs, recognize=_is_first_release_output)
+    for recording in recordings:
+        earlier = filter(outputs.owns, _clips_of(out, recording)) if clips else ()
+        outputs.check([safe_path(out, recording.name, ".rttm"), *earlier])
+    return outputs
+
+
+def write_phrase_files(
+    outputs: Outputs, recording: Recording, phrases: Sequence[Phrase], clips: bool
+) -> None:
+    """With `clips`, the recording's earlier clips go, once the new ones are there. Without, they stay."""
+    if clips:
+        earlier = _clips_of(outputs.folder, recording)
+        outputs.remove(set(earlier) - set(_write_clips(outputs, recording, phrases)))
+    file = re.sub(r"\s", "_", recording.name)  # fields are separated by spaces
+    lines = (
         f"SPEAKER {file} 1 {start:.3f} {end - start:.3f} <NA> <NA> {label} <NA> <NA>\n"
         for phrase in phrases
         for label, spans in [("voice", [phrase[:2]]), ("overlap", phrase.overlaps)]
         for start, end in spans
     )
+    write_text(path := safe_path(outputs.folder, recording.name, ".rttm"), "".join(lines))
+    outputs.add(path)
 
 
-def clips_in(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*.wav") if _CLIP_NAME.fullmatch(path.name)]
-
-
-def write_clips(folder: Path, recording: Path, phrases: Sequence[Phrase]) -> None:
+def _write_clips(outputs: Outputs, recording: Recording, phrases: Sequence[Phrase]) -> list[Path]:
     """Mono at the recording's own rate, in one pass, because seeking is not exact in lossy formats."""
-    with open_audio(recording) as file:
-        position, rate = 0, file.samplerate
-        for start, end, overlaps in phrases:
-            first, last = round(start * rate), round(end * rate)
-            for skipped in range(position, first, rate):
-                read_mono(file, min(rate, first - skipped))
-            name = f"{round(start * 1000):08d}-{round(end * 1000):08d}{'-overlap' if overlaps else ''}.wav"
-            save_audio(folder / name, torch.from_numpy(read_mono(file, last - first)), rate)
+    folder = _clip_folder(outputs.folder, recording)
+    paths = [
+        folder / f"{round(start * 1000):08d}-{round(end * 1000):08d}{'-overlap' if overlaps else ''}.wav"
+        for start, end, overlaps in phrases
+    ]
+    outputs.check(paths)
+    with AudioReader(recording) as reader:
+        position, rate = 0, reader.sample_rate
+        for path, phrase in zip(paths, phrases, strict=True):
+            first, last = round(phrase.start * rate), round(phrase.end * rate)
+            reader.skip(first - position)
+            with audio_writer(path, rate, last - first) as write:
+                for position in range(first, last, _BLOCK_SAMPLES):
+                    write(reader.read(min(_BLOCK_SAMPLES, last - position)))
+            outputs.add(path)
             position = last
+    return paths
+
+
+def _clip_folder(out: Path, recording: Recording) -> Path:
+    return safe_path(out / "clips", f"{recording.name}/clip", "").parent
+
+
+def _clips_of(out: Path, recording: Recording) -> list[Path]:
+    return [path for path in _clip_folder(out, recording).glob("*.wav") if _CLIP_NAME.fullmatch(path.name)]
+
+
+def _is_first_release_output(path: Path) -> bool:
+    """Release 0.1.0 kept no record, but nobody else writes these names and lines."""
+    return bool(
+        _RTTM.fullmatch(path.read_bytes()) if path.suffix == ".rttm" else _CLIP_NAME.fullmatch(path.name)
+    )

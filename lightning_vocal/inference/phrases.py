@@ -1,6 +1,7 @@
-"""From the Segmenter's windows to the sung phrases of a whole recording."""
+"""The sung phrases of a whole recording."""
 
-from collections.abc import Iterator
+import os
+from contextlib import ExitStack
 from math import ceil, floor
 from typing import NamedTuple
 
@@ -8,13 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.inference.powerset import speaker_activity
-from lightning_vocal.inference.segmenter import FRAME_SIZE, FRAME_STEP, Segmenter
-from lightning_vocal.inference.windows import SAMPLE_RATE, WINDOW_SAMPLES, step_samples
+from lightning_vocal.audio import (
+    F0_RANGE,
+    AudioReader,
+    Recording,
+    Tracker,
+    check_tracker,
+    reading,
+    resample,
+    warn_at_range_edge,
+)
+from lightning_vocal.errors import require
+from lightning_vocal.inference.segmenter import Segmenter
+from lightning_vocal.inference.voice import Activity, detect, gather_evidence
+from lightning_vocal.inference.windows import FRAME_SECONDS, SAMPLE_RATE, check_recording, step_samples
 
-_FRAME_SECONDS = FRAME_STEP / SAMPLE_RATE
-_BLOCK_WINDOWS = 256
-_QUIET_FRAMES = 5  # a cut looks for a lull this long, not for one quiet frame
+_LULL_FRAMES = 5  # a cut looks for a lull this long, not for one quiet frame
 
 Span = tuple[float, float]
 
@@ -27,58 +37,83 @@ class Phrase(NamedTuple):
     overlaps: list[Span]
 
 
-def count_voices(segmenter: Segmenter, audio: Tensor, step_seconds: float) -> Tensor:
-    """How many voices sound in each cell of 270 samples: the windows' counts, overlap-added and rounded."""
-    cells = ceil(len(audio) / FRAME_STEP)
-    votes, weights = torch.zeros(cells), torch.zeros(cells)
-    for start, voices in _windows(segmenter, audio, step_samples(step_seconds)):
-        # A frame stands for its middle, one cell in. The outermost frames also speak for the cells beyond.
-        voices = F.pad(voices[None], (1, 3), mode="replicate")[0]
-        first = round(start / FRAME_STEP)
-        weight = torch.hamming_window(len(voices), periodic=False)[: cells - first]
-        votes[first : first + len(weight)] += weight * voices[: len(weight)]
-        weights[first : first + len(weight)] += weight
-    return (votes / weights.clamp_min(1e-3)).round().to(torch.uint8)
-
-
-def _windows(segmenter: Segmenter, audio: Tensor, step: int) -> Iterator[tuple[int, Tensor]]:
-    """Each window's first sample and its voices a frame, a block of windows at a time.
-
-    None is padded, since the model normalizes over its window: among zeros, a solo is heard as nobody or as
-    two. A short recording is one short window, and a long one's last window reaches back.
-    """
-    starts = range(0, len(audio) - WINDOW_SAMPLES + 1, step)
-    for index in range(0, len(starts), _BLOCK_WINDOWS):
-        block = starts[index : index + _BLOCK_WINDOWS]
-        log_probs = segmenter.slide(audio[block[0] : block[-1] + WINDOW_SAMPLES], step / SAMPLE_RATE)
-        yield from zip(block, speaker_activity(log_probs).sum(-1).cpu(), strict=True)
-    last = max(0, len(audio) - WINDOW_SAMPLES)
-    if last not in starts and len(audio) >= FRAME_SIZE:
-        yield last, speaker_activity(segmenter(audio[None, last:])).sum(-1).cpu()[0]
-
-
 def find_phrases(
-    voices: Tensor, audio: Tensor, *, min_seconds: float, max_seconds: float, min_pause: float
+    audio: Tensor | str | os.PathLike[str] | Recording,
+    sample_rate: int | None = None,
+    *,
+    segmenter: Segmenter | None = None,
+    min_seconds: float = 0.5,
+    max_seconds: float = 15.0,
+    min_pause: float = 0.25,
+    step_seconds: float = 1.0,
+    tracker: Tracker = None,
+    f0_range: tuple[float, float] = F0_RANGE,
 ) -> list[Phrase]:
-    """Join the voiced stretches across pauses under `min_pause`, cut the long, and drop the short.
+    """The phrases that `lightning-vocal segment` writes: `Segmenter.activity`, joined, cut and filtered.
 
-    `max_seconds` is at least twice `min_seconds`, so that any long stretch can be cut into phrases.
+    Args:
+        audio: `(samples,)`, or a file, which is read a few minutes at a time.
+        sample_rate: The rate of a tensor. A file has its own.
+        segmenter: By default the published model is loaded on the CPU, for this call alone.
+        min_seconds: Shorter phrases are dropped.
+        max_seconds: Longer ones are cut where they are quietest. At least twice `min_seconds`.
+        min_pause: A pause of fewer seconds does not end a phrase.
+        step_seconds: The time between the model's 10 s windows. Larger is faster.
+        tracker: As for `estimate_pitch`. A function must give a value every 270 samples at 16 kHz.
+        f0_range: The lowest and highest pitch to look for, in Hz.
     """
-    longest = max(1, floor(max_seconds / _FRAME_SECONDS))
-    shortest = max(1, ceil(min_seconds / _FRAME_SECONDS))
+    require("min_seconds", min_seconds, min_seconds >= 0, "0 or more")
+    require("min_pause", min_pause, min_pause >= 0, "0 or more")
+    fits = max(0.1, 2 * min_seconds) <= max_seconds <= 86_400
+    require("max_seconds", max_seconds, fits, "from 0.1 to 86400, and at least twice min_seconds")
+    step_samples(step_seconds)
+    check_tracker(tracker, f0_range)
+    with ExitStack() as stack:
+        if isinstance(audio, str | os.PathLike | Recording):
+            require("sample_rate", sample_rate, sample_rate is None, "left out for a file")
+            read, name = stack.enter_context(AudioReader(audio, SAMPLE_RATE)).read, str(audio)
+        else:
+            check_recording(audio)
+            require("sample_rate", sample_rate, (sample_rate or 0) > 0, "the rate of the audio")
+            read, name = reading(resample(audio, sample_rate or 0, SAMPLE_RATE)), "the recording"
+        model = segmenter or stack.enter_context(Segmenter.from_pretrained())
+        evidence = gather_evidence(
+            read, lambda part: model.count_voices(part, step_seconds), tracker, f0_range
+        )
+    activity = detect(evidence)
+    if not callable(tracker):
+        warn_at_range_edge(evidence.f0[activity.voice], f0_range, name)
+    seconds = evidence.samples / SAMPLE_RATE
+    return join_phrases(activity, evidence.level, seconds, min_seconds, max_seconds, min_pause)
 
-    def seconds(start: int, end: int) -> Span:
-        return start * _FRAME_SECONDS, min(end * _FRAME_SECONDS, len(audio) / SAMPLE_RATE)
+
+def join_phrases(
+    activity: Activity,
+    level: Tensor,
+    seconds: float,
+    min_seconds: float,
+    max_seconds: float,
+    min_pause: float,
+) -> list[Phrase]:
+    """Join the sung stretches across short pauses, cut the long ones, and drop the short ones."""
+    longest = max(1, floor(max_seconds / FRAME_SECONDS))
+    shortest = max(1, ceil(min_seconds / FRAME_SECONDS))
+    energy = F.pad(10 ** (level / 10), (_LULL_FRAMES // 2, _LULL_FRAMES))
+
+    def span(start: int, end: int) -> Span:
+        return start * FRAME_SECONDS, min(end * FRAME_SECONDS, seconds)
 
     phrases = []
-    for start, stop in _runs(voices > 0, min_pause / _FRAME_SECONDS):
+    for start, stop in _runs(activity.voice, min_pause / FRAME_SECONDS):
         while start < stop:
             end = stop
             if stop - start > longest:
                 latest = min(start + longest, stop - shortest)
-                end = _quietest(audio, min(start + max(shortest, longest // 3), latest), latest)
-            overlaps = [seconds(start + a, start + b) for a, b in _runs(voices[start:end] > 1)]
-            phrases.append(Phrase(*seconds(start, end), overlaps))
+                earliest = min(start + max(shortest, longest // 3), latest)
+                lulls = energy[earliest : latest + _LULL_FRAMES].unfold(0, _LULL_FRAMES, 1).sum(1)
+                end = earliest + int(lulls.argmin())
+            overlaps = [span(start + a, start + b) for a, b in _runs(activity.overlap[start:end])]
+            phrases.append(Phrase(*span(start, end), overlaps))
             start = end
     return [phrase for phrase in phrases if phrase.end - phrase.start >= min_seconds]
 
@@ -90,10 +125,3 @@ def _runs(active: Tensor, min_gap: float = 0) -> list[tuple[int, int]]:
             start = runs.pop()[0]
         runs.append((start, stop))
     return runs
-
-
-def _quietest(audio: Tensor, earliest: int, latest: int) -> int:
-    """The cell boundary, from `earliest` to `latest`, with the least energy around it."""
-    reach = _QUIET_FRAMES * FRAME_STEP // 2
-    around = (audio[max(0, cell * FRAME_STEP - reach) :][: 2 * reach] for cell in range(earliest, latest + 1))
-    return earliest + int(torch.stack([part.square().mean() for part in around]).argmin())

@@ -10,34 +10,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_vocal.audio import F0_RANGE, Tracker, reading
 from lightning_vocal.errors import UsageError, require_choice
 from lightning_vocal.inference.library_lstm import library_lstm
 from lightning_vocal.inference.model import Model
 from lightning_vocal.inference.runner import plan
 from lightning_vocal.inference.segmenter_weights import load_segmenter
 from lightning_vocal.inference.threads import in_halves, paired, spread
+from lightning_vocal.inference.voice import Activity, detect, gather_evidence
 from lightning_vocal.inference.weights import Weights
 from lightning_vocal.inference.windows import (
+    FRAME_SIZE,
+    FRAME_STEP,
     MAX_SAMPLES,
     SAMPLE_RATE,
     WINDOW_SAMPLES,
     check_float,
     check_length,
+    check_recording,
     count_windows,
     step_samples,
     stretch,
+    window_starts,
 )
 from lightning_vocal.kernels import EPSILON, classify, conv2d, conv_pool, convolve, instance_norm, pool
 from lightning_vocal.kernels import lstm as recurrence
 
 SEGMENTER_SOURCE = "onnx-community/pyannote-segmentation-3.0"
-FRAME_STEP = 270  # frame i is computed from the FRAME_SIZE samples that start at i * FRAME_STEP
-FRAME_SIZE = 991
 
 _SINC_STRIDE = 10
 _SLOPE = 0.01
 _CHANNELS, _PADDED = 60, 64  # four channels of zeros align every row in memory
 _WINDOWS_A_THREAD = 16
+_ONE_VOICE, _TWO_VOICES = 1, 4  # the first class with so many
 
 _Keep = Callable[[str, Tensor], object]
 
@@ -103,8 +108,50 @@ class Segmenter(Model):
                 return self._spread(len(windows), lambda rows: map(self._sinc, windows[rows].cpu().split(1)))
             return self._runner.run(lambda x: self._decode(self._encode(self._sinc(x))), windows)
 
+    def activity(
+        self,
+        audio: Tensor,
+        step_seconds: float = 1.0,
+        *,
+        tracker: Tracker = None,
+        f0_range: tuple[float, float] = F0_RANGE,
+    ) -> Activity:
+        """Where someone sings in a whole recording, from this model, the pitch and the level together.
+
+        Args:
+            audio: `(samples,)` at 16 kHz, of any length.
+            step_seconds: The time between the model's 10 s windows, none of which is padded.
+            tracker: As for `estimate_pitch`. A function must give a value every 270 samples.
+            f0_range: The lowest and highest pitch to look for, in Hz.
+
+        Returns:
+            `voice` and `overlap`, each `(frames,)` of booleans on the CPU, with a frame every 270 samples.
+        """
+        check_recording(audio)
+        count = partial(self.count_voices, step_seconds=step_seconds)
+        return detect(gather_evidence(reading(audio.detach().float()), count, tracker, f0_range))
+
+    def count_voices(self, audio: Tensor, step_seconds: float = 1.0) -> Tensor:
+        """The model alone: `(samples,)` to the voices in each 270 samples, averaged over its windows."""
+        *starts, last = window_starts(len(audio), step_samples(step_seconds))
+        windows = list(self.slide(audio[: starts[-1] + WINDOW_SAMPLES], step_seconds)) if starts else []
+        windows += self(audio[None, last:]) if len(audio) >= FRAME_SIZE else []
+        votes, weights = torch.zeros(2, ceil(len(audio) / FRAME_STEP))
+        for start, log_probs in zip([*starts, last], windows, strict=False):
+            classes = log_probs.argmax(-1).cpu()
+            voices = (classes >= _ONE_VOICE).float() + (classes >= _TWO_VOICES)
+            # A frame stands for its middle, one step in. The outermost also speak for what lies beyond.
+            voices, first = F.pad(voices[None], (1, 3), mode="replicate")[0], round(start / FRAME_STEP)
+            weight = torch.hamming_window(len(voices), periodic=False)[: len(votes) - first]
+            votes[first : first + len(weight)] += weight * voices[: len(weight)]
+            weights[first : first + len(weight)] += weight
+        return votes / weights.clamp_min(1e-3)
+
     def slide(self, audio: Tensor, step_seconds: float = 1.0) -> Tensor:
-        """`(samples,)` to `(windows, 589, 7)`, a 10 s window every step; the last is padded with zeros."""
+        """`(samples,)` to `(windows, 589, 7)`, a 10 s window every step, as pyannote computes them.
+
+        The last is padded with zeros, among which the model misses a voice. To find singing, use `activity`.
+        """
         check_float("audio", audio, "samples")
         step = step_samples(step_seconds)
         count = count_windows(len(audio), step)

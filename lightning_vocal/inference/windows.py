@@ -10,6 +10,11 @@ from lightning_vocal.errors import UsageError
 
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 160_000
+FRAME_STEP = (
+    270  # the Segmenter's frame i is computed from the FRAME_SIZE samples that start at i * FRAME_STEP
+)
+FRAME_SIZE = 991
+FRAME_SECONDS = FRAME_STEP / SAMPLE_RATE
 MAX_SAMPLES = 60 * SAMPLE_RATE  # of a window given directly; it keeps every offset in a kernel within 32 bits
 _GRID = 160  # both models' first stages advance by divisors of it, so windows on it can share them
 
@@ -26,6 +31,15 @@ def count_windows(samples: int, step: int) -> int:
     return 1 + max(0, math.ceil((samples - WINDOW_SAMPLES) / step))
 
 
+def window_starts(samples: int, step: int) -> list[int]:
+    """As many windows, with none padded: a short recording is one short window, and the last reaches back.
+
+    Both models normalize over their window, so among zeros a solo is heard as nobody, or as two voices.
+    """
+    last = max(0, samples - WINDOW_SAMPLES)
+    return [*range(0, last, step), last]
+
+
 def stretch(audio: Tensor, windows: slice, step: int, device: torch.device) -> Tensor:
     """The samples under consecutive `windows`, in float32 on `device`, with zeros past the end."""
     start, stop = windows.start * step, (windows.stop - 1) * step + WINDOW_SAMPLES
@@ -37,6 +51,12 @@ def check_float(name: str, x: Tensor, *axes: str) -> None:
     if not isinstance(x, Tensor) or x.ndim != len(axes) or not x.is_floating_point():
         found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise UsageError(f"{name} must be a float tensor of shape ({', '.join(axes)}), not {found}.")
+
+
+def check_recording(audio: Tensor) -> None:
+    check_float("audio", audio, "samples")
+    if not audio.isfinite().all():
+        raise UsageError("The audio holds NaN or infinity.")
 
 
 def check_length(length: int, least: int, most: int, unit: str) -> None:

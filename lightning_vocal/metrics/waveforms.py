@@ -1,11 +1,10 @@
 """What the bundled metrics do to a clip before they compare it."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 
@@ -14,8 +13,6 @@ from lightning_vocal.errors import UsageError
 from lightning_vocal.metrics.base import ClipMetric, Row, has_float64
 
 Align = Literal["dtw", "none"]
-Scores = list[dict[str, float]]
-_Self = TypeVar("_Self")
 
 MAX_TRIM_SECONDS = 0.1
 
@@ -45,17 +42,6 @@ class Float32Metric(ClipMetric):
 def in_full_precision(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield [_prepared(clip) for clip in clips]
-
-
-def in_float32(score: Callable[[_Self, Sequence[Clip]], Scores]) -> Callable[[_Self, Sequence[Clip]], Scores]:
-    """Run a `score` method without gradients or autocast, on finite float32 clips each on one device."""
-
-    @wraps(score)
-    def wrapped(self: _Self, clips: Sequence[Clip]) -> Scores:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return score(self, [_prepared(clip) for clip in clips])
-
-    return wrapped
 
 
 def _prepared(clip: Clip) -> Clip:

@@ -32,7 +32,9 @@ def blur_randomly(mel: Tensor, prob: float) -> Tensor:
     for near, far in draws[:4].unflatten(0, (2, 2)):
         near = (1.5 * near).clamp(max=1)
         far = near * (far - 0.5).clamp(min=0)
-        left2, left, centre, right, right2 = F.pad(blurred, (2, 2), mode="replicate").unfold(-1, 5, 1).unbind(-1)
+        left2, left, centre, right, right2 = (
+            F.pad(blurred, (2, 2), mode="replicate").unfold(-1, 5, 1).unbind(-1)
+        )
         blurred = ((centre + near * (left + right) + far * (left2 + right2)) / (1 + 2 * (near + far))).mT
     blurred = blurred + _MAX_ERROR * draws[4] ** 2 * torch.randn_like(mel)
     return blurred.where(draws[5] < prob, mel)

@@ -78,7 +78,10 @@ class SingingVocoder(GANModule):
         generator = _starting_generator(generator, warm_start)
         discriminator = _starting_discriminator(discriminator, warm_start, warm_start_discriminator)
         super().__init__(
-            generator.train(), discriminator, loss_weights={**_LOSS_WEIGHTS, **(loss_weights or {})}, **options
+            generator.train(),
+            discriminator,
+            loss_weights={**_LOSS_WEIGHTS, **(loss_weights or {})},
+            **options,
         )
         self.pitch_control_prob, self.pitch_control_semitones = pitch_control_prob, semitones
         self.mel_blur_prob = mel_blur_prob
@@ -165,7 +168,11 @@ class SingingVocoder(GANModule):
         data_mel = getattr(getattr(self.trainer, "datamodule", None), "mel_spec", None)
         if isinstance(data_mel, MelSpec):
             require_same_mel(self.mel_spec, "the generator", data_mel, "the data")
-        if stage == "fit" and self.description["arguments"].get("pitch_controllable") and not self.pitch_control_prob:
+        if (
+            stage == "fit"
+            and self.description["arguments"].get("pitch_controllable")
+            and not self.pitch_control_prob
+        ):
             rank_zero_warn(
                 "The generator is marked pitch_controllable, but pitch_control_prob is 0, so a long run may "
                 "wear the skill away and leave the mark. openvpi fine-tunes with 0.4."

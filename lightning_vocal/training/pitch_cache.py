@@ -1,7 +1,6 @@
 """What is worked out once for each recording and kept on disk: its pitch, its length and its fingerprint."""
 
 import hashlib
-import math
 import os
 import warnings
 from collections.abc import Collection, Sequence
@@ -23,8 +22,7 @@ from lightning_vocal.audio import (
     Recording,
     Tracker,
     audio_writer,
-    frame_pitch,
-    load_excerpt,
+    stream_pitch,
     tracker_id,
     warn_at_range_edge,
 )
@@ -35,8 +33,6 @@ from lightning_vocal.training.given_features import read_features
 FORMAT_VERSION = 2  # names the cache's subfolder
 MAX_GB = 20.0
 
-_CHUNK_FRAMES = 8192  # tracked at once, so that memory does not grow with a file's length
-_CONTEXT_SECONDS = 3  # a frame's pitch depends on nothing farther away
 _MAX_THREADS = 8
 _MAX_PEAK = 32.0  # far above a hot mix, far below 16-bit integers that were saved as floats
 _SILENCE = 1e-4  # a 16-bit file's dither stays below this peak
@@ -195,15 +191,9 @@ class PitchCache:
         return Entry(recording, audio, path, frames, facts["digest"], is_silent, distance, stamp, self)
 
     def _track(self, audio: Recording, frames: int) -> Tensor:
-        rate, hop = self.mel_spec.sample_rate, self.mel_spec.hop_length
-        chunks, context = [], math.ceil(_CONTEXT_SECONDS * rate / hop)
-        for start in range(0, frames, _CHUNK_FRAMES):
-            first, stop = max(0, start - context), min(frames, start + _CHUNK_FRAMES)
-            last = min(frames + 1, stop + context)
-            samples = load_excerpt(audio, rate, first * hop, (last - first) * hop)
-            f0 = frame_pitch(samples, self.mel_spec, self.f0_range, self.tracker)
-            chunks.append(f0[start - first : stop - first])
-        return torch.cat(chunks)
+        with AudioReader(audio, self.mel_spec.sample_rate) as reader:
+            f0, _ = stream_pitch(reader.read, self.mel_spec, self.f0_range, self.tracker)
+        return f0[:frames]
 
     def _trim(self, in_use: Collection[str]) -> None:
         """Delete what was used longest ago, by any release, until the cache is within its limit."""

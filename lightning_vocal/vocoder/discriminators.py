@@ -51,7 +51,9 @@ class SingingDiscriminator(nn.Module):
     ) -> None:
         super().__init__()
         if not (periods or resolutions or scales):
-            raise UsageError("SingingDiscriminator needs at least one of `periods`, `resolutions` and `scales`.")
+            raise UsageError(
+                "SingingDiscriminator needs at least one of `periods`, `resolutions` and `scales`."
+            )
         require_count("scales", scales, 0)
         require("scale_channels", scale_channels, len(scale_channels) == len(_SCALE_LAYERS), "seven widths")
         require_choice("initialization", initialization, ("default", "kaiming"))

@@ -11,16 +11,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import (
     AudioReader,
+    Framewise,
     MelSpec,
     Recording,
     Tracker,
     fill_unvoiced,
-    frame_pitch,
+    stream_pitch,
     warn_at_range_edge,
 )
 from lightning_vocal.errors import UsageError
@@ -30,7 +30,6 @@ MelLayout = Literal["bins-first", "frames-first"]
 MelBase = Literal["e", "10"]
 
 _MIN_HERTZ = 20
-_PITCH_BLOCK_SECONDS, _PITCH_CONTEXT_SECONDS = 40, 3  # the trackers hear nothing further away
 _NATS = {"e": 1.0, "10": math.log(10)}
 # A natural-log mel of singing dips far below this in its highest bins. A log10 mel has its floor above it.
 _LOG10_LOWEST = -6.05
@@ -51,43 +50,13 @@ def open_recording(
 ) -> Iterator[Features]:
     """Read a recording once for its pitch, and again, a slice at a time, for its mel."""
     spec, hop = generator.mel_spec, generator.mel_spec.hop_length
-    block, context = (
-        math.ceil(seconds * spec.sample_rate / hop)
-        for seconds in (_PITCH_BLOCK_SECONDS, _PITCH_CONTEXT_SECONDS)
-    )
     with AudioReader(source, spec.sample_rate) as reader:
-        track = _Framewise(reader, hop, lambda audio: frame_pitch(audio, spec, f0_range, tracker), context)
-        parts: list[Tensor] = []
-        while not parts or len(parts[-1]) == block:
-            parts.append(track(slice(len(parts) * block, (len(parts) + 1) * block)))
-    f0 = torch.cat(parts)
+        f0, samples = stream_pitch(reader.read, spec, f0_range, tracker)
     if not callable(tracker):
         warn_at_range_edge(f0, f0_range, str(source))
     with AudioReader(source, spec.sample_rate) as reader:
-        read_mel = _Framewise(reader, hop, spec, math.ceil(max(spec.margins) / hop) + 1)
-        yield Features(read_mel, fill_unvoiced(f0) if generator.continuous_f0 else f0, f0 > 0, track.samples)
-
-
-class _Framewise:
-    """Gives slices of `analyse(recording)`, where a frame depends on `context` frames to each side.
-
-    The recording is taken to end in enough zeros to fill one more frame.
-    """
-
-    def __init__(
-        self, reader: AudioReader, hop: int, analyse: Callable[[Tensor], Tensor], context: int
-    ) -> None:
-        self.reader, self.hop, self.analyse, self.context = reader, hop, analyse, context
-        self.samples, self.held = 0, torch.empty(0)  # how many were read, and the last of those
-
-    def __call__(self, frames: slice) -> Tensor:
-        first, end = max(frames.start - self.context, 0), (frames.stop + self.context) * self.hop
-        new = self.reader.read(max(end - self.samples, 0))
-        self.samples += len(new)
-        self.held = audio = torch.cat([self.held, new])[first * self.hop - self.samples :]
-        if self.samples < end:
-            audio = F.pad(audio, (0, self.hop - self.samples % self.hop))
-        return self.analyse(audio)[..., frames.start - first : frames.stop - first]
+        read_mel = Framewise(reader.read, hop, spec, math.ceil(max(spec.margins) / hop) + 1)
+        yield Features(read_mel, fill_unvoiced(f0) if generator.continuous_f0 else f0, f0 > 0, samples)
 
 
 def read_npz(

@@ -15,8 +15,8 @@ from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.vocoder.discriminators import SingingDiscriminator
 from lightning_vocal.vocoder.formats.openvpi import with_old_names
 from lightning_vocal.vocoder.formats.storage import StrPath, load_checked
-from lightning_vocal.vocoder.formats.storage import _deserialize as deserialize
-from lightning_vocal.vocoder.formats.storage import _find_weights as find_weights
+from lightning_vocal.vocoder.formats.storage import deserialize as deserialize
+from lightning_vocal.vocoder.formats.storage import find_weights as find_weights
 
 DISCRIMINATOR_KEY = "lightning_vocal.discriminator"  # in a checkpoint
 FORMAT_VERSION = 1
@@ -107,13 +107,18 @@ def _from_openvpi(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
             ours[key] = value
             continue
         family, index, layer, name = match.groups()
-        prefix = f"{'periods' if family == 'mpd' else 'scales'}.{index}.{f'layers.{layer}' if layer else 'score'}"
+        prefix = (
+            f"{'periods' if family == 'mpd' else 'scales'}.{index}.{f'layers.{layer}' if layer else 'score'}"
+        )
         ours[f"{prefix}.{name}"] = value.squeeze(3) if value.ndim == 4 else value  # theirs are 2-D, one wide
     # Their first scale has spectral norm. Its present weight becomes a length and a direction.
     for prefix in [key.removesuffix("orig") for key in ours if key.endswith(".weight_orig")]:
         weight, left, right = (ours.pop(prefix + name) for name in ("orig", "u", "v"))
         weight = weight / (left @ weight.flatten(1) @ right)
-        ours |= {f"{prefix}v": weight, f"{prefix}g": torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)}
+        ours |= {
+            f"{prefix}v": weight,
+            f"{prefix}g": torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True),
+        }
     return ours
 
 

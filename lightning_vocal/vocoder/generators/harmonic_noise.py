@@ -35,7 +35,13 @@ class HarmonicNoise(Generator):
     response: Tensor
 
     def __init__(
-        self, mel_spec: MelSpec | None = None, *, channels: int = 24, layers: int = 3, bands: int = 64, pitch_controllable: bool = False,
+        self,
+        mel_spec: MelSpec | None = None,
+        *,
+        channels: int = 24,
+        layers: int = 3,
+        bands: int = 64,
+        pitch_controllable: bool = False,
     ) -> None:
         super().__init__(mel_spec, channels=channels, layers=layers, bands=bands)
         if pitch_controllable:  # left out otherwise, so that older releases open the export

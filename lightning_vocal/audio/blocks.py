@@ -1,0 +1,73 @@
+"""Analysing a recording frame by frame, with only a block of it in memory."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_vocal.audio.f0 import Tracker, frame_pitch
+from lightning_vocal.audio.mel import MelSpec
+from lightning_vocal.audio.pitch import CONTEXT_SECONDS
+
+Read = Callable[[int], Tensor]  # gives the next so many samples, or as many as are left
+
+_PITCH_BLOCK_SECONDS = 40
+
+
+class Framewise:
+    """Gives slices of `analyse(recording)`, where a frame depends on `context` frames to each side.
+
+    No slice may start before the last one. The recording is taken to end in the zeros that fill one more frame.
+
+    Attributes:
+        samples: How many have been read.
+    """
+
+    def __init__(self, read: Read, hop: int, analyse: Callable[[Tensor], Tensor], context: int) -> None:
+        self._read, self._hop, self._analyse, self._context = read, hop, analyse, context
+        self.samples, self._held = 0, torch.empty(0)
+
+    def __call__(self, frames: slice) -> Tensor:
+        hop = self._hop
+        first, end = max(frames.start - self._context, 0), (frames.stop + self._context) * hop
+        new = self._read(max(end - self.samples, 0))
+        self.samples += len(new)
+        self._held = audio = torch.cat([self._held.to(new), new])[first * hop - self.samples :]
+        if self.samples < end:
+            audio = F.pad(audio, (0, hop - self.samples % hop))
+        return self._analyse(audio)[..., frames.start - first : frames.stop - first]
+
+    def whole(self, block: int) -> Tensor:
+        """All the frames, `block` of them at a time."""
+        parts: list[Tensor] = []
+        while not parts or parts[-1].shape[-1] == block:
+            parts.append(self(slice(len(parts) * block, (len(parts) + 1) * block)))
+        return torch.cat(parts, dim=-1)
+
+
+def reading(audio: Tensor) -> Read:
+    """Read `(samples,)` as a file would be read."""
+    done = 0
+
+    def read(samples: int) -> Tensor:
+        nonlocal done
+        start, done = done, done + samples
+        return audio[start:done]
+
+    return read
+
+
+def stream_pitch(
+    read: Read, spec: MelSpec, f0_range: tuple[float, float], tracker: Tracker
+) -> tuple[Tensor, int]:
+    """`frame_pitch` of a whole recording, and its number of samples."""
+    block, context = (
+        math.ceil(seconds * spec.sample_rate / spec.hop_length)
+        for seconds in (_PITCH_BLOCK_SECONDS, CONTEXT_SECONDS)
+    )
+    pitch = Framewise(
+        read, spec.hop_length, lambda audio: frame_pitch(audio, spec, f0_range, tracker), context
+    )
+    return pitch.whole(block), pitch.samples
