@@ -1,4 +1,4 @@
-# A light vocoder that trains in minutes on a CPU, much as the demo does.
+# A light vocoder that trains in minutes on a CPU.
 #   lightning-vocal fit --recipe light --data.paths RECORDINGS --out RUN
 format_version: 1
 seed_everything: 0
@@ -7,7 +7,7 @@ model:
   class_path: lightning_vocal.vocoder.SingingVocoder
   init_args:
     generator:
-      class_path: lightning_vocal.vocoder.HarmonicNoise
+      class_path: lightning_vocal.vocoder.SourceFilter
     discriminator:
       class_path: lightning_vocal.vocoder.SingingDiscriminator
       init_args:
@@ -15,9 +15,11 @@ model:
         period_channels: [8, 16, 32, 32]
         resolutions: [512, 2048]
         resolution_channels: 8
+        normalize_input: true
+        initialization: kaiming
     generator_optimizer:
       class_path: torch.optim.AdamW
-      init_args: {lr: 4.0e-3, betas: [0.8, 0.99]}
+      init_args: {lr: 3.0e-3, betas: [0.8, 0.99]}
     discriminator_optimizer:
       class_path: torch.optim.AdamW
       init_args: {lr: 1.0e-3, betas: [0.8, 0.99]}
@@ -25,14 +27,20 @@ model:
       class_path: torch.optim.lr_scheduler.CosineAnnealingLR
       init_args: {T_max: 1000}
     scheduler_interval: step
-    discriminator_start_step: 100
+    discriminator_start_step: 1000000
+    loss_weights: {stft: 20}
+    max_grad_norm: {generator: 100}
+    mel_blur_prob: 0.6
+    pitch_control_prob: 0.25
 
 data:
   class_path: lightning_vocal.vocoder.SingingData
   init_args:
     batch_size: 4
-    batches_per_epoch: 200
+    batches_per_epoch: 250
     gain_prob: 0.5
+    pitch_shift_prob: 0.3
+    pitch_shift_semitones: [-2, 7]
 
 trainer:
   devices: 1

@@ -13,6 +13,7 @@ from lightning_vocal.vocoder.transpose import bin_centres
 Spectrum = tuple[Tensor, Tensor]  # real and imaginary, `(batch, frames, frequencies)`: ONNX has no complex
 
 _TOP_BAND_HERTZ = 1000.0  # the spacing of the bands that are added above the mel
+_LAST_BAND = 0.85  # of the Nyquist frequency. It runs to the top, so no resampler's cut-off can be learned
 _TOP_SLOPE = -2e-4  # how their level is first guessed to fall, in nepers a hertz
 _MOMENTUM = 0.6
 _MAX_CUT, _MAX_BOOST = 6.0, 3.0  # in one round, in nepers
@@ -35,6 +36,7 @@ class MelMatcher(nn.Module):
     hertz: Tensor
     spread: Tensor
     filters: Tensor
+    widths: Tensor
     window: Tensor
     bins: Tensor
     offsets: Tensor
@@ -51,7 +53,8 @@ class MelMatcher(nn.Module):
         (bins,) = filters.sum(1).nonzero(as_tuple=True)  # a bin too narrow to hold a frequency says nothing
         filters, centres = filters[bins], bin_centres(spec)[bins]
         top = float(centres[-1])
-        above = torch.linspace(0, nyquist - top, 1 + math.ceil((nyquist - top) / _TOP_BAND_HERTZ))[1:]
+        width = max(0.0, _LAST_BAND * nyquist - top)
+        above = torch.linspace(0, width, 1 + math.ceil(width / _TOP_BAND_HERTZ))[1:]
         hertz = torch.cat([centres, top + above])
         spread = _interpolation(hertz, torch.fft.rfftfreq(size, 1 / spec.sample_rate))
         offsets = filters.sum(1).log() / spec.power + window.norm().log()
@@ -59,6 +62,7 @@ class MelMatcher(nn.Module):
         buffers = {
             "hertz": hertz,
             "spread": spread,
+            "widths": spread.sum(1).clamp(min=1e-3).log(),
             "filters": F.normalize(filters, p=1).T.contiguous(),
             "window": window / window.norm(),
             "bins": torch.cat([bins, bins[-1].expand(len(above))]),
@@ -77,6 +81,10 @@ class MelMatcher(nn.Module):
         real, imaginary = spectrum
         energy = torch.addcmul(real * real + _SILENCE, imaginary, imaginary)
         return ((energy if self.spec.power == 2 else energy.sqrt()) @ self.filters).log() / self.spec.power
+
+    def loudness(self, levels: Tensor) -> Tensor:
+        """The level of each frame as a whole, `(batch, frames, 1)`."""
+        return (2 * levels + self.widths).logsumexp(-1, keepdim=True) / 2
 
     def analyse(self, signal: Tensor) -> Spectrum:
         pieces = signal.unfold(-1, self.spec.n_fft, self.spec.hop_length)

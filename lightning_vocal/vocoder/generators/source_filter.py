@@ -17,7 +17,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size take the longest to come 
 _NARROWEST_HERTZ, _WIDTHS = 60.0, 7  # of the envelope's smoothing, an octave apart
 _BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, rising by 12 dB an octave from here
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
-_FEATURES, _CONTROLS = 13, 7
+_FEATURES, _CONTROLS = 13, 8
 
 
 class SourceFilter(Generator):
@@ -46,9 +46,9 @@ class SourceFilter(Generator):
         self,
         mel_spec: MelSpec | None = None,
         *,
-        channels: int = 32,
+        channels: int = 24,
         layers: int = 3,
-        rounds: int = 6,
+        rounds: int = 4,
         pitch_controllable: bool = False,
     ) -> None:
         sizes = {"channels": channels, "layers": layers, "rounds": rounds}
@@ -95,13 +95,16 @@ class SourceFilter(Generator):
             hidden = layer(hidden)
         with full_precision(f0):
             controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
-            breath, shape, delay, lift, across, along, distrust = controls
+            breath, shape, delay, lift, across, along, distrust, louder = controls
             breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
             gain = envelope + shape - (comb_mean + breath).log()
             noise = matcher.analyse(self._noise(phases[:, 1]))
             spectrum = self._filter(pulses, noise, breath, gain, outline + delay)
             restored = given + lift - across * bends[0] - along * bends[1]
             target = restored + distrust * (matcher.levels(spectrum) - given)
+            # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
+            loudness = matcher.loudness(given) + louder.mean(-1, keepdim=True)
+            target = target + loudness - matcher.loudness(target)
             signal = matcher.match(spectrum, target, self.rounds)
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
