@@ -16,7 +16,11 @@ _SEPARATORS = ",;\t|"
 
 
 def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
-    """Write dicts atomically as a UTF-8 table, with columns in order of first use and missing cells empty.
+    write_text(path, csv_text(rows))
+
+
+def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
+    """Dicts as a table, with columns in order of first use and missing cells empty.
 
     Text that a spreadsheet would run as a formula gets a leading apostrophe. A table that is not all ASCII
     starts with a byte order mark, without which Excel reads it in the local code page.
@@ -25,7 +29,7 @@ def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     lines = [columns, *([row.get(key) for key in columns] for row in rows)]
     text = "".join((",".join(map(_cell, line)) or '""') + "\r\n" for line in lines)
-    write_text(path, text if text.isascii() else f"\ufeff{text}")
+    return text if text.isascii() else f"\ufeff{text}"
 
 
 def _cell(value: object) -> str:

@@ -69,6 +69,18 @@ def segmentation_onnx():
 
 
 @pytest.fixture(scope="session")
+def whisper():
+    """The smallest Whisper's name, once it is known to download."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("openai/whisper-tiny", "model.safetensors")
+    except OSError as error:
+        unavailable(f"no Whisper model: {error}", "LIGHTNING_VOCAL_REQUIRE_DATA")
+    return "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="session")
 def embedding_weights(data):
     """Seeded, not trained: they check the arithmetic and say nothing about voices."""
     return data / "reference" / "resnet34_seeded.safetensors"

@@ -19,7 +19,7 @@ _PITCH_BLOCK_SECONDS = 40
 class Framewise:
     """Gives slices of `analyse(recording)`, where a frame depends on `context` frames to each side.
 
-    No slice may start before the last one. The recording is taken to end in the zeros that fill one more frame.
+    No slice may start before the last one. The recording is taken to end in one more frame of zeros.
 
     Attributes:
         samples: How many have been read.

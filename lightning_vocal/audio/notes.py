@@ -123,7 +123,7 @@ def _read_csv(path: Path) -> list[Note]:
 
 
 def _read_without_header(path: Path) -> list[Note]:
-    """Ours is start, end and pitch. Tony, with which data sets are annotated, writes start, Hz and duration."""
+    """Ours is start, end and pitch. The annotation tool Tony writes start, Hz and duration."""
     rows, faults = read_rows(path), []
     for keys in (("start", "end", "pitch"), ("start", "hertz", "duration")):
         try:

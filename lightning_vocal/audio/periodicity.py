@@ -91,7 +91,7 @@ class Periodicity:
         return periodicity, 10 * (level + _TINY).log10()
 
     def _cut(self, audio: Tensor, frames: range) -> Tensor:
-        """The long windows `(rows, frames, samples)` at the lower rate, with zeros beyond the audio's ends."""
+        """The long windows `(rows, frames, samples)` at the lower rate, with zeros beyond the ends."""
         centres = (torch.arange(frames.start, frames.stop, dtype=torch.float64) * self._hop).round().long()
         reach = self._half * self._factor + len(self._lowpass) // 2
         start, stop = int(centres[0]) * self._factor - reach, int(centres[-1]) * self._factor + reach + 1

@@ -100,7 +100,7 @@ def count_frames(audio: Tensor, sample_rate: int, hop_seconds: float) -> int:
 
 
 def _candidates(periodicity: Tensor, lags: Tensor, lag_rate: float) -> tuple[Tensor, Tensor]:
-    """The likeliest peaks of `(rows, frames, lags)`: their pitch and strength `(rows, frames, candidates)`."""
+    """The likeliest peaks of `(rows, frames, lags)`: pitch and strength, `(rows, frames, candidates)`."""
     before, at, after = periodicity[..., :-2], periodicity[..., 1:-1], periodicity[..., 2:]
     # The vertex of the parabola through each peak and its neighbours.
     slope = (after - before) / 2

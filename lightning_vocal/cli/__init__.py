@@ -11,6 +11,7 @@ from importlib.metadata import version
 from jsonargparse import ArgumentParser
 
 from lightning_vocal.cli.arguments import run_command
+from lightning_vocal.cli.compare import compare
 from lightning_vocal.cli.demo import demo
 from lightning_vocal.cli.evaluate import evaluate
 from lightning_vocal.cli.export import export
@@ -26,7 +27,8 @@ _COMMANDS = {
     "fit": (None, "train the bundled vocoder, or your own module, from a recipe or a config"),
     "validate": (None, "run validation on a checkpoint"),
     "test": (None, "run the test set on a checkpoint"),
-    "evaluate": (evaluate, "score generated recordings against their references"),
+    "evaluate": (evaluate, "score generated recordings against their references, lyrics or notes"),
+    "compare": (compare, "compare several systems, and write a table of results"),
     "segment": (segment, "find the sung phrases in long recordings"),
     "vocode": (vocode, "resynthesize recordings, or mel and f0, with a vocoder"),
     "export": (export, "write a checkpoint's generator and mel specification alone"),

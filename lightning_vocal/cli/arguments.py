@@ -1,5 +1,6 @@
 """A command's flags, made from its function's signature and docstring, and the checks that commands share."""
 
+import sys
 from argparse import ArgumentError
 from collections.abc import Callable, Sequence
 from inspect import Parameter, signature
@@ -7,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import docstring_parser
+import yaml
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from lightning_vocal.errors import UsageError
+from lightning_vocal.tables import read_text
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +29,8 @@ def run_command(function: Callable[..., None], argv: Sequence[str]) -> None:
         options, required = _spelling(parameter.annotation), parameter.default is Parameter.empty
         options |= {"help": helps[name]} | ({} if required else {"default": parameter.default})
         if parameter.kind == Parameter.KEYWORD_ONLY:
-            parser.add_argument(f"--{name.replace('_', '-')}", required=required, **options)
+            flags = ["-c"] * (name == "config") + [f"--{name.replace('_', '-')}"]
+            parser.add_argument(*flags, required=required, **options)
         else:
             options.setdefault("nargs", None if required else "?")
             parser.add_argument(name, metavar=name.upper(), **options)
@@ -67,6 +71,22 @@ def check_flag(holds: bool, message: str) -> None:
 
 def check_folder(out: Path) -> None:
     check_flag(out.is_dir() or not out.exists(), f"--out {out} is a file, not a folder.")
+
+
+def allow_local_imports() -> None:
+    """Let a config name modules in the working folder. `python -m` does so, but no console script."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {error}") from None
 
 
 def pitch_options(tracker: Any, f0_range: Sequence[float] | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from lightning_vocal.errors import UsageError
 
 
 def undo_compile(module: LightningModule) -> bool:
-    """Whether the Trainer was given `torch.compile(module)`, which has compiled its steps. They are put back."""
+    """Whether the Trainer was given `torch.compile(module)`. Its compiled steps are put back."""
     if compiled := module._compiler_ctx is not None:
         to_uncompiled(module)
     return compiled
@@ -39,7 +39,7 @@ def _refuse_our_modules(model: object) -> None:
 
 
 def send_with_weights(trainer: Trainer, key: str, make: Callable[[], Any]) -> None:
-    """Under `ddp_spawn` and its kin, add `make()` to the state dict that the calling process loads after `fit`."""
+    """Under `ddp_spawn` and its kin, add `make()` to the state dict that the caller loads after `fit`."""
     launcher = trainer.strategy.launcher
     if isinstance(launcher, _MultiProcessingLauncher):
         collect = launcher._collect_rank_zero_results

@@ -18,7 +18,7 @@ _HOOK = "lightning_vocal"  # Lightning files a value by its hook, and refuses tw
 class ValidationLog(Callback):
     """Logs validation's results, with two guarantees that Lightning does not give.
 
-    The loggers get them at the step that a checkpoint of the same weights has in its name. And Lightning keeps
+    The loggers get them at the step that names a checkpoint of the same weights. And Lightning keeps
     a key's last value for ever, but ModelCheckpoint and EarlyStopping never take an old one for a new score.
     """
 
@@ -106,7 +106,7 @@ class ValidationLog(Callback):
         self._patches.enter_context(overriding(stopper, "_run_early_stopping_check", check_if_new))
 
     def _guard_checkpoints(self, saver: Any) -> None:
-        """A save that falls due when the weights have no score waits for the next validation that gives one."""
+        """A save that falls due with no score for the weights waits for the next validation that gives one."""
         save, on_validation_end, waiting = saver._save_topk_checkpoint, saver.on_validation_end, False
 
         def save_if_scored(trainer: Trainer, candidates: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ _SHORT_NAMES = {"train/generator/total": "G", "train/discriminator/total": "D"}
 
 
 def compact_progress_bar(trainer: Trainer) -> None:
-    """Change the Trainer's bar in place, keeping its theme. Any other class, a subclass too, is left alone."""
+    """Change the Trainer's bar in place, keeping its theme. Any other class or subclass is left alone."""
     if type(bar := trainer.progress_bar_callback) is RichProgressBar:
         bar.__class__ = CompactProgressBar
 

@@ -1,4 +1,7 @@
-"""Scoring sets of files: pairing, statistics and the report."""
+"""Scoring sets of files: pairing, statistics, tables and the report."""
 
-from lightning_vocal.evaluation.report import MEAN_COLUMNS, mean_cells, remarks
-from lightning_vocal.evaluation.results import SCORES_OF, evaluate_sources
+from lightning_vocal.evaluation.choices import METRIC_NAMES
+from lightning_vocal.evaluation.comparison import Results, compare
+from lightning_vocal.evaluation.display import MEAN_COLUMNS, Grid, grid, mean_cells
+
+__all__ = ["Results", "compare"]

@@ -1,79 +1,135 @@
-"""Pairing generated recordings with their references, and setting aside what cannot be scored."""
+"""Finding each clip's recordings, one from every system, and setting aside what cannot be scored."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from lightning_vocal.audio import AUDIO_SUFFIXES, Clip, Recording, find_recordings, load_audio, resample
-from lightning_vocal.errors import UsageError
+from lightning_vocal.audio import (
+    AUDIO_SUFFIXES,
+    AudioReader,
+    Clip,
+    Recording,
+    find_recordings,
+    load_audio,
+    load_notes,
+    resample,
+)
+from lightning_vocal.errors import UsageError, explain, is_users_to_mend
+from lightning_vocal.evaluation.items import Item, read_items
 
 MIN_SECONDS = 0.1
+MAX_MINUTES = 30  # the metrics hold a whole clip, and need about 90 MB for each minute
 SILENCE = 1e-4  # peak to peak; a 16-bit file's dither stays below it
 
+Side = str | None  # a system's name, or None for what all systems share: the reference and the items
 
-class Pair(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """One name, its recording on every side, and its row of the items."""
+
     name: str
-    generated: Path
-    reference: Path
+    recordings: Mapping[Side, Recording]
+    item: Item
 
 
 class Skipped(NamedTuple):
-    """A name that is not scored. The reason is unpaired, duplicate, unreadable, silent or short."""
+    """A name that is not scored, and the side that is the cause."""
 
     name: str
-    reason: str
+    reason: str  # unpaired, duplicate, unreadable, silent, short, long or failed
     detail: str
+    side: Side
 
 
-def pair_sources(generated: str, reference: str) -> tuple[list[Pair], list[Skipped]]:
-    """Pair two folders, lists or wav.scp files by name, or two recordings whatever their names."""
-    sources = generated, reference
-    ours, theirs = (find_recordings(source, missing_ok=True, distinct=False) for source in sources)
-    if all(Path(source).suffix.lower() in AUDIO_SUFFIXES and Path(source).is_file() for source in sources):
-        return [Pair(ours[0].name, ours[0].path, theirs[0].path)], []
-    if {name for name, _ in ours}.isdisjoint(name for name, _ in theirs):
-        raise UsageError(
-            f"No name is in both {generated} ({ours[0].name!r}, ...) and {reference} "
-            f"({theirs[0].name!r}, ...). Files are paired by their relative paths without the extension; "
-            "to pair other names, give them the same ids in two wav.scp files."
-        )
-    return pair_by_name(ours, theirs)
-
-
-def pair_by_name(generated: list[Recording], reference: list[Recording]) -> tuple[list[Pair], list[Skipped]]:
-    """Pair the names that each side has exactly once."""
-    paths: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-    for side, recordings in enumerate((generated, reference)):
-        for name, path in recordings:
-            paths[name][side].append(path)
-    pairs, skipped = [], []
-    for name, (ours, theirs) in sorted(paths.items()):
-        if clashing := [str(path) for side in (ours, theirs) if len(side) > 1 for path in side]:
-            skipped.append(Skipped(name, "duplicate", f"it could be any of {', '.join(clashing)}"))
-        elif not theirs:
-            skipped.append(Skipped(name, "unpaired", f"{ours[0]} has no reference"))
-        elif not ours:
-            skipped.append(Skipped(name, "unpaired", f"{theirs[0]} has no generated recording"))
+def pair_sources(sources: Mapping[Side, str], items: Path | None) -> tuple[list[Pair], list[Skipped]]:
+    """Pair folders, lists or wav.scp files by name, or single recordings whatever their names."""
+    found = {side: find_recordings(path, missing_ok=True, distinct=False) for side, path in sources.items()}
+    first = next(iter(found))
+    if all(Path(path).suffix.lower() in AUDIO_SUFFIXES and Path(path).is_file() for path in sources.values()):
+        found = {side: [replace(each[0], name=found[first][0].name)] for side, each in found.items()}
+    by_name: dict[str, dict[Side, list[Recording]]] = defaultdict(lambda: defaultdict(list))
+    for side, recordings in found.items():
+        for recording in recordings:
+            by_name[recording.name][side].append(recording)
+        if not any(first in by_name[recording.name] for recording in recordings):
+            raise UsageError(
+                f"No name is in both {sources[first]} ({found[first][0].name!r}, ...) and {sources[side]} "
+                f"({recordings[0].name!r}, ...). Files are paired by their relative paths without the "
+                "extension; to pair other names, give them the same ids in two wav.scp files."
+            )
+    rows = read_items(items, by_name) if items else {}
+    pairs = []
+    skipped = [Skipped(name, "unpaired", f"only {items} has it", None) for name in rows.keys() - by_name]
+    for name, sides in sorted(by_name.items()):
+        if faults := _faults(name, sides, sources):
+            skipped += faults
         else:
-            pairs.append(Pair(name, ours[0], theirs[0]))
+            pairs.append(Pair(name, {side: sides[side][0] for side in sources}, rows.get(name, Item())))
     return pairs, skipped
 
 
-def read_pair(pair: Pair, sample_rate: int | None, device: torch.device | str = "cpu") -> Clip | Skipped:
-    """Read both files at `sample_rate`, or else at the lower of their rates, whose band both of them have."""
-    sounds = []
-    for path in (pair.generated, pair.reference):
-        try:
-            audio, rate = load_audio(path)
-        except (ValueError, OSError) as error:
-            return Skipped(pair.name, "unreadable", str(error))
-        if len(audio) < MIN_SECONDS * rate:
-            return Skipped(pair.name, "short", f"{path} lasts less than {MIN_SECONDS} s")
-        if audio.max() - audio.min() < SILENCE:
-            return Skipped(pair.name, "silent", f"{path} holds only silence")
-        sounds.append((audio, rate))
-    sample_rate = sample_rate or min(rate for _, rate in sounds)
-    generated, reference = (resample(audio, rate, sample_rate).to(device) for audio, rate in sounds)
-    return Clip(generated, sample_rate, reference, pair.name)
+def _faults(name: str, found: dict[Side, list[Recording]], sources: Mapping[Side, str]) -> list[Skipped]:
+    twice = [
+        Skipped(name, "duplicate", f"it could be any of {', '.join(map(str, each))}", side)
+        for side, each in found.items()
+        if each[1:]
+    ]
+    example = next(iter(found.values()))[0]
+    if None in sources and None not in found:  # then no system is at fault for lacking it
+        return twice or [Skipped(name, "unpaired", f"{example} has no reference", None)]
+    lacking = [side for side in sources if side not in found]
+    return twice + [
+        Skipped(name, "unpaired", f"{example} has no generated recording in {sources[side]}", side)
+        for side in lacking
+    ]
+
+
+def read_pair(
+    pair: Pair, sample_rate: int | None, device: torch.device | str = "cpu"
+) -> dict[str, Clip] | list[Skipped]:
+    """Each system's clip at `sample_rate`, or else at the lowest rate, whose band all of the files have."""
+    sounds = {side: _read(recording, side) for side, recording in pair.recordings.items()}
+    if faults := [sound for sound in sounds.values() if isinstance(sound, Skipped)]:
+        return faults
+    heard = {side: sound for side, sound in sounds.items() if not isinstance(sound, Skipped)}
+    rate, item = sample_rate or min(own for _, own in heard.values()), pair.item
+    audio = {side: resample(waveform, own, rate).to(device) for side, (waveform, own) in heard.items()}
+    try:
+        prompt = load_audio(item.prompt, rate)[0].to(device) if item.prompt else None
+    except (UsageError, OSError) as error:
+        return [Skipped(pair.name, "unreadable", explain(error), None)]
+    notes = load_notes(item.notes) if item.notes else None
+    return {
+        side: Clip(waveform, rate, audio.get(None), pair.name, prompt, notes, item.lyrics, item.language)
+        for side, waveform in audio.items()
+        if side is not None
+    }
+
+
+def _read(recording: Recording, side: Side) -> tuple[Tensor, int] | Skipped:
+    def skip(reason: str, detail: str) -> Skipped:
+        return Skipped(recording.name, reason, detail, side)
+
+    too_long = f"{recording} lasts more than {MAX_MINUTES} minutes; cut it into phrases"
+    try:
+        with AudioReader(recording) as reader:
+            limit = MAX_MINUTES * 60 * reader.sample_rate
+            if (reader.seeks_exactly and reader.samples > limit) or len(
+                audio := reader.read(limit + 1)
+            ) > limit:
+                return skip("long", too_long)
+    except Exception as error:
+        if not is_users_to_mend(error):
+            raise
+        return skip("unreadable", explain(error))
+    if len(audio) < MIN_SECONDS * reader.sample_rate:
+        return skip("short", f"{recording} lasts less than {MIN_SECONDS} s")
+    if audio.max() - audio.min() < SILENCE:
+        return skip("silent", f"{recording} holds only silence")
+    return audio, reader.sample_rate

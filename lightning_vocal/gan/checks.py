@@ -44,7 +44,7 @@ class Checks(ModuleCallback):
             self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        """Not after the first update, as a loss that is computed lazily may not have shown its name by then."""
+        """Not after the first update, as a lazily computed loss may not have shown its name by then."""
         names = {name: update.loss_names for name, update in self.updates.items()}
         if all(names.values()):
             for message in weight_warnings(pl_module.loss_weights, names):
@@ -58,7 +58,8 @@ class Checks(ModuleCallback):
         }
         if epoch not in self.progress.finite_at.values():
             raise DivergedError(
-                f"Training stopped: no loss and gradient were finite in epoch {epoch}, so every step was skipped. "
+                f"Training stopped: no loss and gradient were finite in epoch {epoch}, so every step was "
+                "skipped. "
                 f"Not finite: {failing}. Look for NaN in the data, and for a learning rate that is too high."
             )
         for name, what in failing.items():

@@ -77,11 +77,11 @@ class ESPnetGANModule(GANModule):
     def from_recipe(
         cls, config: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None, **options: Any
     ) -> "ESPnetGANModule":
-        """Take over a run of ESPnet's GAN-SVS, GAN-TTS or GAN codec task. `trainer.fit(module)` goes on with it.
+        """Take over a run of ESPnet's GAN-SVS, GAN-TTS or GAN codec task. `trainer.fit(module)` resumes it.
 
         Args:
             config: The run's `config.yaml`, which gives the model, loaders, optimizers and schedulers.
-            checkpoint: Its `checkpoint.pth`, for the weights, the optimizers' and schedulers' states, the epoch
+            checkpoint: Its `checkpoint.pth`, for the weights, the optimizers, the schedulers, the epoch
                 and the step. A file of weights alone starts a new run from them.
             **options: ESPnetGANModule's, in place of the recipe's.
         """

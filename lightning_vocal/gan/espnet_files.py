@@ -16,7 +16,7 @@ from lightning_vocal.gan.options import NETWORKS
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The contents of `checkpoint.pth`. A file of weights alone, or our own checkpoint, gives only `model`."""
+    """The contents of `checkpoint.pth`. Weights alone, or our own checkpoint, give only `model`."""
     try:
         with torch.serialization.safe_globals(_reporter_types()):
             saved = torch.load(path, map_location="cpu", weights_only=True)

@@ -189,6 +189,7 @@ def _espnet(name: str) -> Any:
         return import_module(f"espnet2.{name}")
     except ImportError as error:
         raise MissingExtraError(
-            f"This needs ESPnet with all that it imports, and {error.name} is missing. Install lightning_vocal "
+            f"This needs ESPnet with all that it imports, and {error.name} is missing. Install "
+            "lightning_vocal "
             "in the environment that ran the recipe."
         ) from error

@@ -55,7 +55,7 @@ class GANModule(LightningModule):
             or after each "update", which follows `global_step` whatever was skipped or held back.
         scheduler_monitor: The logged key that a ReduceLROnPlateau reads, after each validation.
         loss_weights: By `"mel"` or `"generator/mel"`: a number, or a function of the step. The other losses
-            have weight 1, and one of weight 0 is only logged. Edits to the attribute apply from the next update.
+            have weight 1, and one of weight 0 is only logged. The attribute may be edited between updates.
         generator_first: Update the generator before the discriminator.
         discriminator_start_step: Until this step, `adversarial` is false and only the generator trains.
         skip_discriminator_prob: The chance that an update leaves the discriminator out.
@@ -66,7 +66,7 @@ class GANModule(LightningModule):
         ema_decay: Keeps a moving average of the generator, which validation, test and predict use.
         log_timing: Logs the seconds of each turn's forward, backward and step. It waits for the device.
         resume_settings: Where the optimizers' or schedulers' settings differ from a checkpoint's: keep those
-            of the "checkpoint" and warn, or take the "new" ones, at the resumed step and with the saved moments.
+            of the "checkpoint" and warn, or take the "new" ones, at the resumed step with the saved moments.
     """
 
     generator: nn.Module
@@ -266,7 +266,7 @@ class GANModule(LightningModule):
         return _Batch(batch, weight)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, `total` among them."""
+        """Run both turns. Return `loss/<network>/<name>` and `weight/<network>/<name>`, with `total`s."""
         return without_gradients_if_possible(self._validate, batch)
 
     def _validate(self, batch: Any) -> dict[str, Any]:

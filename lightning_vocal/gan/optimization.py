@@ -87,7 +87,8 @@ class Optimization:
             self._keep_settings(before, changed)
             held = " Its learning rate stays where it is, with no scheduler." * ("scheduler" in changed)
             rank_zero_warn(
-                f'{message} The checkpoint\'s stay in force.{held} To change them, pass resume_settings="new".'
+                f"{message} The checkpoint's stay in force.{held} To change them, "
+                'pass resume_settings="new".'
             )
         for group, own in zip(state["param_groups"], self.optimizer.param_groups, strict=True):
             group |= {key: own[key] for key in settings.IMPLEMENTATION & own.keys()}

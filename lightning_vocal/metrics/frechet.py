@@ -80,8 +80,8 @@ class FrechetDistance(ModelMetric):
             return {}
         if frames <= (dimensions := moments.shape[1] - 1):
             warnings.warn(
-                f"fad is unreliable: {frames} frames are too few for a covariance of {dimensions} dimensions. "
-                "Score more audio.",
+                f"fad is unreliable: {frames} frames are too few for a covariance of {dimensions} "
+                "dimensions. Score more audio.",
                 stacklevel=2,
             )
         (mean, root), (real_mean, real_root) = map(_gaussian, moments)
@@ -109,7 +109,7 @@ def _moments(embeddings: list[Tensor]) -> Tensor:
 
 
 def _gaussian(moments: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean, and a matrix R with R Rᵀ the covariance. Tr √(C₁ C₂) is the sum of R₁ᵀ R₂'s singular values."""
+    """The mean, and a matrix R with R Rᵀ the covariance. Tr √(C₁ C₂) sums R₁ᵀ R₂'s singular values."""
     count, mean = moments[0, 0], moments[0, 1:] / moments[0, 0]
     values, vectors = torch.linalg.eigh((moments[1:, 1:] - count * mean.outer(mean)) / (count - 1))
     return mean, vectors * values.where(values > 1e-12 * values.max(), 0).sqrt()  # the rest is rounding

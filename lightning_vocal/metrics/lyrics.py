@@ -101,8 +101,8 @@ def _row(lyrics: str | None, language: str, transcript: str, of_reference: str |
     row: dict[str, float | str] = {"transcript": transcript, "language": language, "lyrics_source": "lyrics"}
     if not lyrics or lyrics.isspace():
         warnings.warn(
-            "Clips without written lyrics are compared with Whisper's transcript of their reference, so their "
-            "lyrics_error_reference is 0 by definition.",
+            "Clips without written lyrics are compared with Whisper's transcript of their reference, so "
+            "their lyrics_error_reference is 0 by definition.",
             stacklevel=2,
         )
         lyrics, row["lyrics_source"] = of_reference or "", "reference's transcript"

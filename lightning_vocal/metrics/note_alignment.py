@@ -87,7 +87,7 @@ def _cheapest(midi: np.ndarray, pitches: np.ndarray, lengths: np.ndarray, hop_se
 
 
 def _best_lengths(entry: np.ndarray, expected: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each frame at which a note may end: the least cost of entering and stretching it, and its length."""
+    """For each frame where a note may end: the least cost of entering and stretching it, and its length."""
     longest = min(int(expected * _MAX_STRETCH) + 1, len(entry))
     shortest = min(max(1, int(expected / _MAX_STRETCH)), longest)
     every = 1 + (longest - shortest) // 200  # a long note's ends need not be exact

@@ -28,7 +28,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     Args:
         wrap: Classes whose instances inside the networks are each sharded, and gathered, by themselves.
-        shard_size: Shard within groups of this many ranks, such as one node's, and replicate across the groups.
+        shard_size: Shard within groups of this many ranks, such as one node's, and replicate across them.
             By default all ranks are one group.
         process_group_backend: "nccl" or "gloo"; by default, the one for the device.
         timeout: How long a collective may wait.

@@ -38,8 +38,3 @@ def blur_randomly(mel: Tensor, prob: float) -> Tensor:
         blurred = ((centre + near * (left + right) + far * (left2 + right2)) / (1 + 2 * (near + far))).mT
     blurred = blurred + _MAX_ERROR * draws[4] ** 2 * torch.randn_like(mel)
     return blurred.where(draws[5] < prob, mel)
-
-
-def blur(mel: Tensor) -> Tensor:
-    """The mean over 3 bins and 3 frames of `(batch, bins, frames)`: the blur that results are reported on."""
-    return F.avg_pool2d(mel, 3, stride=1, padding=1, count_include_pad=False)

@@ -128,7 +128,8 @@ def test_segments_beside_a_wav_scp_cut_its_recordings():
     assert find_recordings("wav.scp") == find_recordings("segments") == expected
     assert find_recordings("other.scp") == [Recording("A", path)]
     for line, fault in [
-        ("x A 0,5 1", "expected `id recording"), ("x A 2 1", "cannot run from 2 to 1"), ("x A nan 1", "cannot run"),
+        ("x A 0,5 1", "expected `id recording"), ("x A 2 1", "cannot run from 2 to 1"),
+        ("x A nan 1", "cannot run"),
         ("x C 0 1", "no recording C"), ("x A 0 1\nx A 1 2", "already stands for"),
     ]:  # fmt: skip
         Path("segments").write_text(line)

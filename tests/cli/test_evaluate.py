@@ -11,7 +11,6 @@ import torch
 from lightning_vocal.audio import Clip, load_audio
 from lightning_vocal.audio.io import resample, save_audio
 from lightning_vocal.cli import main
-from lightning_vocal.evaluation.statistics import mean_of, worst_first
 from lightning_vocal.inference.segmenter import SEGMENTER_SOURCE
 from lightning_vocal.metrics import MelCepstralDistortion, PitchAccuracy
 from tests.metrics.sounds import sing
@@ -44,7 +43,8 @@ def test_scores_every_pair_with_the_default_metrics(capsys):
     for metric in MelCepstralDistortion(), PitchAccuracy():
         (expected,) = metric.score([Clip(flat, RATE, PHRASE)])
         assert {name: float(rows["b/a"][name]) for name in expected} == expected
-    assert (rows["c"]["mel_l1"], rows["c"]["mstft"], rows["c"]["duration_error"]) == ("", "", "0.4")
+    assert (rows["c"]["mstft"], rows["c"]["duration_error"]) == ("", "0.4")
+    assert 0 < float(rows["c"]["mel_l1"]) < float(rows["b/a"]["mel_l1"])  # warped, as the default is dtw
 
     assert (summary["format_version"], summary["clips"], summary["unequal_lengths"]) == (1, 3, ["c"])
     assert list(summary["scores"]) == list(rows["a"])
@@ -160,7 +160,7 @@ def test_bad_input_gets_one_message_and_no_results(sources, options, message):
     assert not list(Path().glob("out/*"))
 
 
-@pytest.mark.parametrize("option", [("--metrics", "pesq"), ("--worst", "-1"), ("--sample-rate", "44")])
+@pytest.mark.parametrize("option", [("--metrics", "mos"), ("--worst", "-1"), ("--sample-rate", "44")])
 def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         evaluate(*option)
@@ -179,21 +179,3 @@ def test_the_model_based_metrics_take_their_weights_from_options(data):
     rows, _ = evaluate("--metrics", "voice", "singer", *weights)
     scores = {name: float(value) for name, value in rows["a"].items()}
     assert scores == pytest.approx({"voice_agreement": 1, "overlap_share": 0, "singer_similarity": 1})
-
-
-def test_the_interval_is_scipys_percentile_bootstrap():
-    from scipy.stats import bootstrap
-
-    values = np.random.default_rng(1).exponential(size=60)
-    low, high = bootstrap((values,), np.mean, method="percentile", random_state=2).confidence_interval
-    assert mean_of(values.tolist())["interval"] == pytest.approx([low, high], abs=0.04 * (high - low))
-    assert mean_of(values.tolist()) == mean_of(values.tolist())
-
-
-def test_the_worst_are_ranked_by_each_scores_own_direction():
-    scores = {
-        "best": {"mcd": 1, "pitch_accuracy": 0.9, "duration_error": 0},
-        "worst": {"mcd": 9, "pitch_accuracy": 0.1, "duration_error": 0},
-        "between": {"mcd": 5, "duration_error": 0},
-    }
-    assert worst_first(scores) == ["worst", "between", "best"]

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +46,12 @@ def browser():
 
 @pytest.fixture
 def page(browser, report):
+    with opened(browser, report) as page:
+        yield page
+
+
+@contextmanager
+def opened(browser, report):
     context = browser.new_context(offline=True)
     page, requests, errors = context.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -52,7 +60,8 @@ def page(browser, report):
     page.goto(report.as_uri())
     yield page
     context.close()
-    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+    sounds = report.with_name("report_audio").as_uri()
+    assert [url for url in requests if not url.startswith(("data:", sounds))] == [report.as_uri()]
     assert not errors
 
 
@@ -73,8 +82,8 @@ def test_the_table_sorts_by_value_with_undefined_scores_last(page):
         page.locator("#scores th button", has_text=heading).click()
         return names(page)
 
-    assert sort_by("mel_l1") == ["take 10", MARKUP, "take 9"]
-    assert sort_by("mel_l1") == [MARKUP, "take 10", "take 9"]
+    assert sort_by("mstft") == ["take 10", MARKUP, "take 9"]
+    assert sort_by("mstft") == [MARKUP, "take 10", "take 9"]
     assert sort_by("f0_rmse_cents") == ["take 10", "take 9", MARKUP]
     assert sort_by("name") == [MARKUP, "take 9", "take 10"]
     assert page.locator("#scores [aria-sort]").all_text_contents() == ["name"]
@@ -91,3 +100,22 @@ def test_the_worst_clips_play_one_at_a_time_and_are_drawn(page):
         0.6,
     ]
     assert players.first.evaluate("player => player.paused && !player.ended")
+
+
+def test_a_comparison_plays_each_clip_from_every_system_side_by_side(browser):
+    for folder, seconds in {"real": 0.3, "a": 0.4, "b": 0.5}.items():
+        for name in GENERATED:
+            save_audio(f"{folder}/{name}.wav", sing([60, 64], seconds), 16000)
+    Path("items.csv").write_text("name,lyrics\ntake 9,<b>la</b> 啦\n", "utf-8")
+    options = "--reference real --items items.csv --metrics duration --out out"
+    main(["compare", "<i>ours</i>=a", "theirs=b", *options.split()])
+    with opened(browser, Path("out").rename("moved").absolute() / "report.html") as page:
+        assert page.locator("article h3").all_text_contents() == sorted(GENERATED)
+        card = page.locator("article").last
+        assert card.locator(".lyrics").text_content() == "<b>la</b> 啦"
+        assert card.locator("label").all_text_contents() == ["(reference)", "<i>ours</i>", "theirs"]
+        players = card.locator("audio").all()
+        assert [each.evaluate("async p => (await p.play(), p.duration)") for each in players] == [0.6, 0.8, 1]
+        assert len({each.bounding_box()["y"] for each in players}) == 1
+        assert page.locator("#means .best").all_text_contents() == ["0.200"]
+        assert [page.locator(tag).count() for tag in ("img", "i", "b")] == [0, 0, 0]

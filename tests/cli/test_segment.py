@@ -30,7 +30,7 @@ def test_speech_agrees_with_its_annotation(segment, data):
     truth = coverage(read_rttm(data / "speech" / "sample.rttm"), 30)
     voice, overlap = (coverage(read_rttm("out/sample.rttm", label), 30) > 0 for label in ("voice", "overlap"))
     print(f"agreement {np.mean(voice == (truth > 0)):.4f}")
-    assert np.mean(voice == (truth > 0)) >= 0.95
+    assert np.mean(voice == (truth > 0)) >= 0.97
     assert (overlap & (truth > 1)).sum() / (overlap | (truth > 1)).sum() > 0.5
 
 
@@ -65,7 +65,7 @@ def test_odd_files_and_earlier_output(segment, data, capsys):
     soundfile.write("in/my take [red].FLAC", np.stack([audio, audio], 1), rate)
     soundfile.write("in/blip.wav", audio[:100], rate)
     Path("in/broken.wav").write_text("not audio")
-    with pytest.raises(SystemExit, match=r"(?s)1 of 3 could not be read.*broken.wav"):
+    with pytest.raises(SystemExit, match=r"(?s)1 of 3 failed.*broken.wav"):
         segment("in", "--clips", "--max-seconds", 1.2)
     assert "No phrase" in capsys.readouterr().err and read_rttm("out/blip.rttm") == []
     clips = Path("out/clips/my take [red]")

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from lightning_vocal.audio import Clip, load_audio
 from lightning_vocal.inference import Embedder, Segmenter
-from lightning_vocal.metrics import SingerSimilarity, VoiceActivity, _voice
+from lightning_vocal.metrics import SingerSimilarity, VoiceActivity
 from lightning_vocal.metrics.waveforms import LengthWarning
 
 RATE = 16000
@@ -36,14 +36,6 @@ def activity():
 @pytest.fixture(scope="module")
 def similarity(seeded):
     return SingerSimilarity(seeded)
-
-
-@pytest.mark.parametrize("samples", [0, 990, 991, 159_750, 160_000, 160_021, 318_781, 319_051, 500_000])
-def test_windows_cover_each_frame_once_and_in_place(samples):
-    starts = []
-    for window in _voice._windows(0, torch.arange(samples)):
-        starts += window.audio.unfold(0, 991, 270)[window.frames, 0].tolist()
-    assert starts == list(range(0, samples - 990, 270))
 
 
 def test_the_scores_follow_the_annotated_turns_of_a_dialogue(activity, speech, data):
@@ -101,7 +93,7 @@ def test_similarity_is_the_cosine_of_pyannotes_embeddings_over_the_voiced_frames
         [speech[int(start * RATE) :][: 10 * RATE] for start in answers["start_seconds"][:2]]
     )
     with Segmenter.from_pretrained() as segmenter, Embedder.from_pretrained(seeded) as embedder:
-        voiced = (segmenter(windows).argmax(-1) > 0).float()
+        voiced = torch.stack([segmenter.activity(window).voice[:592] for window in windows]).float()
         expected = F.cosine_similarity(*embedder(answers["fbank"][:2], voiced[:, None])).item()
     assert abs(expected - F.cosine_similarity(*answers["unmasked"][:2], dim=0)) > 0.01  # the masks matter
     assert similarity.score([Clip(windows[0], RATE, windows[1])]) == [
@@ -123,18 +115,18 @@ def test_the_prompt_comes_before_the_reference_and_silence_has_no_singer(similar
     assert undefined == [{}, {}]
 
 
-def test_windows_are_batched_across_clips_without_changing_a_score(monkeypatch, song, seeded):
-    spans = (1, 2), (3, 14), (16, 17)
-    clips = [Clip(song[a * RATE : b * RATE], RATE, song[(a + 1) * RATE : (b + 1) * RATE]) for a, b in spans]
-    batches, segment = [], Segmenter.__call__
-    monkeypatch.setattr(Segmenter, "__call__", lambda self, x: batches.append(len(x)) or segment(self, x))
+def test_a_reference_is_heard_once_and_a_score_ignores_the_other_clips(monkeypatch, song, seeded):
+    clips = [
+        Clip(song[a * RATE : b * RATE], RATE, song[(a + 1) * RATE : (b + 1) * RATE])
+        for a, b in ((1, 2), (3, 6))
+    ]
+    calls, hear = [], Segmenter.activity
+    monkeypatch.setattr(Segmenter, "activity", lambda *a, **k: calls.append(1) or hear(*a, **k))
     for metric in VoiceActivity(), SingerSimilarity(seeded):
-        batches.clear()
+        calls.clear()
         together = metric.score(clips)
-        assert batches == [2, 2, 2, 2]
-        assert metric.score(clips[1:2]) == [pytest.approx(together[1], abs=1e-6)]
-        assert batches[4:] == [2]  # its reference was kept
-        assert metric.clone().score(clips[2:]) == [pytest.approx(together[2], abs=1e-6)]
+        assert metric.score(clips[1:]) == [pytest.approx(together[1], abs=1e-6)]
+        assert len(calls) == 5
 
 
 def test_models_are_read_by_load_and_closed_by_unload(monkeypatch, seeded, tmp_path):

@@ -38,7 +38,7 @@ def require_same_discriminator(description: Mapping[str, Any], checkpoint: Mappi
 
 @dataclass
 class StoredDiscriminator:
-    """A file's discriminator under our names, and as many of `SingingDiscriminator`'s arguments as it tells."""
+    """A file's discriminator under our names, and the `SingingDiscriminator` arguments that it tells."""
 
     path: Path
     weights: dict[str, Tensor]
@@ -64,7 +64,7 @@ class StoredDiscriminator:
         return like
 
     def load_into(self, discriminator: nn.Module) -> None:
-        """Copy the weights. A kind of sub-discriminator that only one side has is left out, with a warning."""
+        """Copy the weights. A kind of sub-discriminator that one side lacks is left out, with a warning."""
         if type(discriminator) is not SingingDiscriminator:
             return load_checked(discriminator, self.weights, self.path)
         ours = [family for family in _FAMILIES if getattr(discriminator, family)]

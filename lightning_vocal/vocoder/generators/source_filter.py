@@ -16,6 +16,9 @@ _NOISE_SAMPLES = 2**16
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size take the longest to come back near their start
 _NARROWEST_HERTZ, _WIDTHS = 60.0, 7  # of the envelope's smoothing, an octave apart
 _BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, rising by 12 dB an octave from here
+# How far the network may move a level, in nepers. Above the mel's top it would otherwise learn the cut-off
+# of whichever codec a recording went through, and give it to singers who sound alike.
+_REACH, _REACH_ABOVE = 10.0, 0.35
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
 _FEATURES, _CONTROLS = 13, 8
 
@@ -39,6 +42,7 @@ class SourceFilter(Generator):
     continuous_f0 = True
     noise: Tensor
     breath: Tensor
+    reach: Tensor
     smoothing: Tensor
     minimum_phase: Tensor
 
@@ -62,6 +66,8 @@ class SourceFilter(Generator):
         self.register_buffer("noise", noise, persistent=False)
         breath = (_BREATH * (1 + (self.matcher.hertz / _BREATH_HERTZ) ** 2)).log().clamp(max=0)
         self.register_buffer("breath", breath, persistent=False)
+        reach = torch.where(self.matcher.hertz > self.mel_spec.f_max, _REACH_ABOVE, _REACH)
+        self.register_buffer("reach", reach, persistent=False)
         self.register_buffer("smoothing", _smoothing(self.matcher.hertz), persistent=False)
         self.register_buffer("minimum_phase", _minimum_phase(self.matcher), persistent=False)
 
@@ -100,10 +106,12 @@ class SourceFilter(Generator):
             gain = envelope + shape - (comb_mean + breath).log()
             noise = matcher.analyse(self._noise(phases[:, 1]))
             spectrum = self._filter(pulses, noise, breath, gain, outline + delay)
-            restored = given + lift - across * bends[0] - along * bends[1]
-            target = restored + distrust * (matcher.levels(spectrum) - given)
+            change = (
+                lift - across * bends[0] - along * bends[1] + distrust * (matcher.levels(spectrum) - given)
+            )
+            target = given + self.reach * (change / self.reach).tanh()
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
-            loudness = matcher.loudness(given) + louder.mean(-1, keepdim=True)
+            loudness = matcher.loudness(given) + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05)
             target = target + loudness - matcher.loudness(target)
             signal = matcher.match(spectrum, target, self.rounds)
         before = self.mel_spec.margins[0]

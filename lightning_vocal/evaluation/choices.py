@@ -1,0 +1,153 @@
+"""The metrics by name: what each needs, which settings it takes, and which way its scores are better."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
+
+from lightning_vocal import metrics
+from lightning_vocal.audio import F0_RANGE, Tracker
+from lightning_vocal.errors import UsageError, require_choice
+from lightning_vocal.inference import EMBEDDER_SOURCE, SEGMENTER_SOURCE
+from lightning_vocal.metrics import WHISPER_SOURCE, ClipMetric
+
+BASELINE = "_reference"  # the end of a score's name when it is the reference's own
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the named metrics are built with."""
+
+    align: Literal["dtw", "none"] = "dtw"
+    semitones: float = 0
+    tracker: Tracker = "builtin"
+    f0_range: tuple[float, float] = F0_RANGE
+    segmenter: str | None = None
+    embedder: str | None = None
+    whisper: str | None = None
+
+
+class _Choice(NamedTuple):
+    make: Callable[..., ClipMetric]
+    settings: str  # the names of those that `make` takes
+    needs: str  # it gives a score if it has any of these
+    scores: str  # those that get a column even if no clip has them, given the first of its needs
+
+
+def _voice(segmenter: str | None, **tracking: Any) -> ClipMetric:
+    return metrics.VoiceActivity(segmenter or SEGMENTER_SOURCE, **tracking)
+
+
+def _singer(embedder: str | None, segmenter: str | None, **tracking: Any) -> ClipMetric:
+    return metrics.SingerSimilarity(embedder or EMBEDDER_SOURCE, segmenter or SEGMENTER_SOURCE, **tracking)
+
+
+_CHOICES = {
+    "mel_l1": _Choice(metrics.MelDistance, "align", "reference", "mel_l1"),
+    "mstft": _Choice(metrics.MultiResolutionSTFT, "", "reference", "mstft"),
+    "mcd": _Choice(metrics.MelCepstralDistortion, "align", "reference", "mcd"),
+    "mcd_c0": _Choice(
+        lambda align: metrics.MelCepstralDistortion(True, align), "align", "reference", "mcd_c0"
+    ),
+    "pitch": _Choice(
+        metrics.PitchAccuracy,
+        "align semitones tracker f0_range",
+        "reference notes",
+        "pitch_accuracy f0_rmse_cents log_f0_rmse f0_correlation semitone_accuracy voicing_error "
+        "chroma_accuracy",
+    ),
+    "duration": _Choice(metrics.Duration, "", "reference", "duration_error"),
+    "voice": _Choice(
+        _voice, "segmenter tracker f0_range", "reference audio", "voice_agreement overlap_share"
+    ),
+    "singer": _Choice(
+        _singer, "embedder segmenter tracker f0_range", "reference prompt", "singer_similarity"
+    ),
+    "lyrics": _Choice(
+        lambda whisper: metrics.LyricsError(whisper or WHISPER_SOURCE),
+        "whisper",
+        "lyrics reference",
+        "lyrics_error",
+    ),
+    "score": _Choice(
+        metrics.ScoreAccuracy, "semitones tracker f0_range", "notes", "score_pitch score_rhythm key_offset"
+    ),
+    "fad": _Choice(
+        lambda whisper: metrics.FrechetDistance(whisper or WHISPER_SOURCE), "whisper", "reference", ""
+    ),
+    "pesq": _Choice(metrics.PESQ, "", "reference", "pesq"),
+}
+METRIC_NAMES = ("default", *_CHOICES)
+
+_HIGHER = (
+    "pitch_accuracy chroma_accuracy f0_correlation semitone_accuracy note_accuracy voice_agreement "
+    "singer_similarity score_pitch score_rhythm pesq"
+)
+_LOWER = (
+    "mel_l1 mstft mcd mcd_c0 f0_rmse_cents log_f0_rmse voicing_error duration_error overlap_share "
+    "lyrics_error"
+)
+_HIGHER_IS_BETTER = dict.fromkeys(_HIGHER.split(), True) | dict.fromkeys(_LOWER.split(), False)
+_RELEASED_SETTINGS = ("align", "segmenter", "embedder")  # programs pass them with any metrics, so only warn
+
+
+def choose_metrics(
+    wanted: Sequence[str | ClipMetric], settings: Settings, available: Collection[str]
+) -> tuple[list[ClipMetric], list[str]]:
+    """The metrics, and the scores to expect. `available` has "reference" and the items' filled columns."""
+    own = [each for each in wanted if isinstance(each, ClipMetric)]
+    named = [each for each in wanted if not isinstance(each, ClipMetric)]
+    for name in named:
+        require_choice("A metric that is not a ClipMetric", name, METRIC_NAMES)
+    if "default" in named:
+        at = named.index("default")
+        named[at:at] = [name for name in _defaults(available) if not _is_replaced(name, own)]
+    choices = {name: _CHOICES[name] for name in named if name != "default"}
+    for name, choice in choices.items():
+        if {*available, "audio"}.isdisjoint(choice.needs.split()):
+            raise UsageError(f"The metric {name} needs {' or '.join(map(_describe, choice.needs.split()))}.")
+    if not choices and not own:
+        raise UsageError(
+            "With no reference there is nothing to score against. Give one, or --items with lyrics or notes, "
+            "or name metrics that need none."
+        )
+    _check_used(settings, {key for choice in choices.values() for key in choice.settings.split()})
+    built = [
+        choice.make(**{key: getattr(settings, key) for key in choice.settings.split()})
+        for choice in choices.values()
+    ]
+    expected = [choice.scores.split() for choice in choices.values() if choice.needs.split()[0] in available]
+    return built + own, [key for keys in expected for key in keys]
+
+
+def higher_is_better(key: str, metric: ClipMetric | None) -> bool | None:
+    """Which way a score is ranked; None for neither."""
+    if key.endswith(BASELINE):
+        return None
+    return _HIGHER_IS_BETTER.get(key, None if metric is None else metric.higher_is_better)
+
+
+def _defaults(available: Collection[str]) -> list[str]:
+    """Beside a reference, nothing is downloaded unasked."""
+    if "reference" in available:
+        return ["mel_l1", "mstft", "mcd", "pitch", "duration", *["score"] * ("notes" in available)]
+    return [name for name in ("lyrics", "score") if _CHOICES[name].needs.split()[0] in available]
+
+
+def _is_replaced(name: str, own: Sequence[ClipMetric]) -> bool:
+    kind = metrics.LyricsError if name == "lyrics" else _CHOICES[name].make
+    return any(type(metric) is kind for metric in own)
+
+
+def _describe(need: str) -> str:
+    return "a reference" if need == "reference" else f"a `{need}` column in --items"
+
+
+def _check_used(settings: Settings, used: Collection[str]) -> None:
+    for field in fields(settings):
+        if field.name not in used and getattr(settings, field.name) != field.default:
+            takers = [name for name, choice in _CHOICES.items() if field.name in choice.settings.split()]
+            message = f"--{field.name.replace('_', '-')} is only for the metrics {', '.join(takers)}."
+            if field.name not in _RELEASED_SETTINGS:
+                raise UsageError(f"{message} Name one of them, or leave it out.")
+            warnings.warn(f"{message} It has no effect here.", stacklevel=1)

@@ -1,0 +1,78 @@
+"""The table that says what each clip should hold: its lyrics, notes, prompt and group."""
+
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from lightning_vocal.audio import AUDIO_SUFFIXES, load_notes
+from lightning_vocal.errors import UsageError
+from lightning_vocal.tables import read_table
+
+_COLUMNS = ("name", "lyrics", "language", "notes", "prompt", "group")
+
+
+@dataclass(frozen=True)
+class Item:
+    lyrics: str | None = None
+    language: str | None = None
+    notes: Path | None = None
+    prompt: Path | None = None
+    group: str | None = None
+
+
+def read_items(path: Path, names: Collection[str]) -> dict[str, Item]:
+    """The table's rows, each under the one of `names` that it means, or else under its own name."""
+    if (table := read_table(path, ["name"])) is None:
+        raise UsageError(f"{path} needs a header with `name`, and any of {', '.join(_COLUMNS[1:])}.")
+    if others := sorted({key for _, row in table for key in row} - {*_COLUMNS, ""}):
+        warnings.warn(
+            f"{path}: the columns {', '.join(others)} are not used, only {', '.join(_COLUMNS)}.", stacklevel=1
+        )
+    alike = defaultdict(list)
+    for name in names:
+        alike[_plain(name)].append(name)
+    items: dict[str, Item] = {}
+    for line, row in table:
+        if "name" not in row:
+            raise UsageError(f"{path}, line {line} has no name.")
+        name, item = row["name"], _item(row, path, line)
+        if name not in names and len(meant := alike[_plain(name)]) == 1:
+            name = meant[0]
+        if items.setdefault(name, item) != item:
+            raise UsageError(f"{path}, line {line} gives {name} a second time, with other values.")
+    if not items:
+        raise UsageError(f"{path} has no rows under its header.")
+    if items.keys().isdisjoint(names):
+        raise UsageError(
+            f"No name in {path} ({min(items)!r}, ...) is a recording's ({min(names)!r}, ...). A name is the "
+            "path within the folder, or the id in a wav.scp."
+        )
+    return items
+
+
+def _item(row: dict[str, str], table: Path, line: int) -> Item:
+    paths = {
+        key: table.parent / Path(row[key].replace("\\", "/")).expanduser()
+        for key in ("notes", "prompt")
+        if key in row
+    }
+    for key, path in paths.items():
+        if not path.is_file():
+            raise UsageError(
+                f"{table}, line {line}: the {key} file {path} does not exist. The column holds paths, "
+                "from the table's folder."
+            )
+    if "notes" in paths:
+        load_notes(paths["notes"])  # a fault should show now, not after an hour of scoring
+    group = unicodedata.normalize("NFC", row["group"]).casefold() if "group" in row else None
+    return Item(row.get("lyrics"), row.get("language"), paths.get("notes"), paths.get("prompt"), group)
+
+
+def _plain(name: str) -> str:
+    """Without what people and spreadsheets change: case, slashes, the extension, a number's leading zeros."""
+    path = PurePosixPath(unicodedata.normalize("NFC", name).casefold().replace("\\", "/").lstrip("'"))
+    text = str(path.with_suffix("") if path.suffix in AUDIO_SUFFIXES else path)
+    return text.lstrip("0") if text.isdecimal() else text

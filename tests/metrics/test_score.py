@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+
+import mido
+import pytest
+import torch
+
+from lightning_vocal import UsageError
+from lightning_vocal.audio import Clip, load_audio, load_notes, track_pitch
+from lightning_vocal.metrics import PitchAccuracy, ScoreAccuracy
+from tests.metrics.sounds import sing
+
+MELODY = [[0, 0.5, 60], [1, 2, 63]]
+
+
+def test_midi_diffsinger_and_tables_give_the_same_notes():
+    events = [
+        mido.Message("note_on", note=60),
+        mido.Message("note_off", note=60, time=480),
+        mido.MetaMessage("set_tempo", tempo=1_000_000, time=480),
+        mido.Message("note_on", note=63),
+        mido.Message("note_on", note=63, velocity=0, time=480),
+    ]
+    mido.MidiFile(tracks=[mido.MidiTrack(events)]).save("a.MID")
+    segments = [
+        {"note_seq": "C4 rest", "note_dur": "0.5 0.2"},
+        {"offset": 1, "note_seq": "D#4", "note_dur": 1},
+    ]
+    Path("a.ds").write_text(json.dumps(segments))
+    Path("a.csv").write_text("0,0.5,60\n1,2,63\n")
+    Path("b.csv").write_bytes("Onset (s);Duration;Note\r\n0;0,5;C4\r\n;;\r\n1;1;Eb4\r\n".encode("utf-8-sig"))
+    assert [load_notes(name).tolist() for name in ("a.MID", "a.ds", "a.csv", "b.csv")] == [MELODY] * 4
+    Path("chord.csv").write_text("start,end,pitch\n0,1,60\n0,1,64\n")
+    with pytest.raises(UsageError, match="has a chord at 0"):
+        load_notes("chord.csv")
+
+
+def test_real_singing_keeps_its_score_in_other_timing_and_loses_it_for_wrong_notes(data):
+    audio, rate = load_audio(data / "singing/vocadito_1.wav")
+    notes, f0 = load_notes(data / "annotations/vocadito_1_notesA1.csv"), track_pitch(audio, rate)
+    metric = ScoreAccuracy(tracker=lambda *_: f0)
+
+    def score(notes):
+        return metric.score([Clip(audio, rate, notes=notes)])[0]
+
+    for scale, shift in (1, 0), (1, -0.5), (1.1, 0), (0.9, 0):
+        row = score(torch.cat([notes[:, :2] * scale + shift, notes[:, 2:]], 1))
+        assert row["score_pitch"] > 0.9 and row["score_rhythm"] > 0.7 and abs(row["key_offset"]) < 0.1
+    notes[::3, 2] += 2
+    assert score(notes)["score_pitch"] == pytest.approx(2 / 3, abs=0.07)
+
+
+def test_another_key_or_octave_is_an_error_unless_it_was_meant():
+    clip = Clip(sing([72, 76, 74]), 16000, sing([60, 64, 62]), notes=[(0, 1, 60), (1, 2, 64), (2, 3, 62)])
+    ((plain,), (free,)) = (ScoreAccuracy(any_key=any_key).score([clip]) for any_key in (False, True))
+    assert (plain["score_pitch"], free["score_pitch"]) == (0, 1)
+    assert plain["key_offset"] == pytest.approx(12, abs=0.2)
+    ((plain,), (meant,)) = (PitchAccuracy(align="none", semitones=up).score([clip]) for up in (0, 12))
+    assert plain["pitch_accuracy"] < 0.1 and min(plain["chroma_accuracy"], meant["pitch_accuracy"]) > 0.9
