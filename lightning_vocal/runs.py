@@ -1,20 +1,171 @@
-"""Which checkpoint a run stands at."""
+"""A run's folder: its lock, the configs and checkpoints that `fit` wrote there, and where the run stands.
 
+Each fit that gets going notes in the folder's record which earlier checkpoints it descends from. The run
+stands at the furthest of those and of the ones written since. So a branch that a rollback left behind, or
+a user's own file, is never resumed or exported by accident.
+"""
+
+import os
+import pickle
+import re
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
+from lightning_vocal.errors import UsageError
+from lightning_vocal.files import atomic_path, require_writable
+from lightning_vocal.outputs import Outputs
+
+CONFIG_HEADER = "# Saved by lightning-vocal fit."
+UNTRUSTED = (
+    "{} is damaged, or holds objects that could run code when loaded. "
+    "If you trust it, add `--weights_only false`."
+)
+DAMAGE = (RuntimeError, EOFError, IndexError, KeyError, OSError)  # from torch.load, by where a file is cut
+
+_LOCK_NAME = ".lightning-vocal.lock"
+_LOCK_WAIT = 6  # seconds; a killed run's loading processes hold the lock for up to 5
+
+
+class RunFolder:
+    """`homes` are the folders that its checkpoints go to; by default `checkpoints` inside it."""
+
+    def __init__(self, folder: Path, homes: Sequence[Path] = ()) -> None:
+        self.folder, self.homes = folder, list(homes) or [folder / "checkpoints"]
+        self.outputs = Outputs(folder, "fit", recognize=partial(_is_first_release_output, folder))
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        """The notes of the fits since the run last began afresh."""
+        notes = [line for line in self.outputs.lines if "keeps" in line]
+        return notes[max((at for at, note in enumerate(notes) if note["afresh"]), default=0) :]
+
+    def files(self, pattern: str = "*.ckpt") -> list[Path]:
+        return sorted({path for home in self.homes for path in home.glob(pattern)})
+
+    def branch(self) -> list[Path]:
+        """The checkpoints of the run as it stands, deleted ones too. Without a record, all that are there."""
+        if not self.starts:
+            return self.files()
+        lines, start = self.outputs.lines, self.starts[-1]
+        since = lines[max(at for at, line in enumerate(lines) if line is start) :]
+        names = [*start["keeps"], *(line["path"] for line in since if "step" in line)]
+        return [Path(os.path.normpath(self.folder / name)) for name in dict.fromkeys(names)]
+
+    def current(self, weights_only: bool = True) -> Path | None:
+        """The checkpoint with the most steps that training can go on from; None if there never was one."""
+        branch = self.branch()
+        for path in self.files():
+            if path not in branch and not path.is_symlink() and not self.outputs.owns(path):
+                warnings.warn(f"Passing over {path}, which this run did not write.", stacklevel=1)
+        steps = checkpoint_steps(branch, weights_only)
+        if branch and not steps:
+            raise UsageError(
+                f"No checkpoint of the run in {self.folder} is whole and has optimizers. "
+                "Name one with --ckpt_path, or start again with --overwrite."
+            )
+        return max(steps, key=lambda path: (steps[path], path.stat().st_mtime_ns), default=None)
+
+    def began_from(self, checkpoint: Path) -> bool:
+        return bool(self.starts) and self.starts[0]["origin"] == self._key(checkpoint)
+
+    def note_start(self, start: Path | None, keeps: Sequence[Path], afresh: bool) -> None:
+        names = [self._key(path) for path in (*keeps, start) if path]
+        self.outputs.note(keeps=names, afresh=afresh, origin=self._key(start) if start and afresh else None)
+
+    def free_path(self, path: Path) -> Path:
+        """`path`, or a name like it if a file that is not ours is there."""
+        free, number = path, 0
+        while free.is_file() and not free.is_symlink() and not self.outputs.owns(free):
+            number += 1
+            free = path.with_stem(f"{path.stem}-v{number}")
+        return free
+
+    def _key(self, path: Path) -> str:
+        """Relative inside the folder, so that it can be moved."""
+        path = path.resolve()
+        return (path.relative_to(self.folder) if path.is_relative_to(self.folder) else path).as_posix()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Refuse a folder that cannot be written, or that another fit is using. A kill frees the lock."""
+    from filelock import FileLock, Timeout
+
+    require_writable(folder)
+    try:
+        held = FileLock(folder / _LOCK_NAME).acquire(timeout=_LOCK_WAIT)
+    except Timeout:
+        raise UsageError(f"Another fit is running in {folder}. Stop it, or choose another --out.") from None
+    with held:
+        yield
 
 
 def current_checkpoint(folder: Path) -> Path | None:
     """The checkpoint that `fit --resume` would go on from, or None if `folder` is no run's or has none."""
-    ranked = []
-    for path in (folder if folder.name == "checkpoints" else folder / "checkpoints").glob("*.ckpt"):
+    run = RunFolder((folder.parent if folder.name == "checkpoints" else folder).resolve())
+    try:
+        return run.current()
+    except UsageError:
+        if run.starts and not any(map(Path.exists, run.branch())):
+            raise
+        return None  # weights alone will do for the caller, who looks for them itself
+
+
+def checkpoint_steps(paths: Sequence[Path], weights_only: bool) -> dict[Path, int]:
+    """The step of each checkpoint that exists, is whole and has optimizers."""
+    steps = {}
+    for path in filter(Path.exists, paths):
         try:
-            checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        except Exception:  # a damaged pickle can raise anything
+            checkpoint = _peek(path, weights_only)
+        except pickle.UnpicklingError:  # passing over it would silently lose its steps
+            raise UsageError(UNTRUSTED.format(path)) from None
+        except DAMAGE:
             warnings.warn(f"Passing over {path}, which cannot be read as a checkpoint.", stacklevel=1)
         else:
-            if "optimizer_states" in checkpoint:
-                ranked.append((checkpoint["global_step"], path.stat().st_mtime_ns, path))
-    return max(ranked)[-1] if ranked else None
+            if isinstance(checkpoint, dict) and "optimizer_states" in checkpoint:
+                steps[path] = checkpoint["global_step"]
+    return steps
+
+
+def saved_configs(folder: Path) -> list[Path]:
+    """The configs that `fit` saved in a folder, oldest first. A user's own are not among them."""
+    paths = [path for path in folder.glob("config*.yaml") if re.fullmatch(r"config(_\d+)?", path.stem)]
+    return [path for path in sorted(paths, key=_number) if CONFIG_HEADER.encode() in path.read_bytes()]
+
+
+def save_config(folder: Path, text: str) -> Path | None:
+    """Write config.yaml, or else config_2.yaml and so on, unless the latest is the same."""
+    content, configs = f"{CONFIG_HEADER}\n{text}".encode(), saved_configs(folder)
+    if configs and configs[-1].read_bytes() == content:
+        return None
+    number = _number(configs[-1]) if configs else 1
+    while (path := folder / (f"config_{number}.yaml" if number > 1 else "config.yaml")).exists():
+        number += 1
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content)
+    return path
+
+
+def _number(config: Path) -> int:
+    return int(config.stem.partition("_")[2] or 1)
+
+
+def _peek(path: Path, weights_only: bool = True) -> Any:
+    import torch  # here, as the commands read configs before they load it
+
+    return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+
+
+def _is_first_release_output(folder: Path, path: Path) -> bool:
+    """Release 0.1.0 kept no record. But its configs have a header, and a checkpoint holds its own path."""
+    if path.suffix != ".ckpt":
+        return path in saved_configs(folder)
+    try:
+        states = [state for state in _peek(path)["callbacks"].values() if isinstance(state, dict)]
+    except (*DAMAGE, pickle.UnpicklingError, TypeError):
+        return False
+    return any(str(path) in (state.get("best_model_path"), state.get("last_model_path")) for state in states)

@@ -1,43 +1,49 @@
-"""Checkpoints that are whole or absent, and that run no code when they are opened."""
+"""Checkpoints that are whole or absent, that replace no file of the user's, and that run no code."""
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
-
-_DAMAGE = (
-    RuntimeError,
-    EOFError,
-    IndexError,
-    KeyError,
-    OSError,
-)  # what torch.load raises, by where it is cut
-_UNTRUSTED = (
-    "{} is damaged, or holds objects that could run code when loaded. "
-    "If you trust it, add `--weights_only false`."
-)
+from lightning_vocal.runs import DAMAGE, UNTRUSTED, RunFolder
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own stages a checkpoint in the system's temporary folder and then moves it.
 
     Between file systems that is a copy, and a kill during it leaves half a file in place of a whole one.
+
+    Attributes:
+        run: Its record gets each checkpoint that is saved in one of its folders.
     """
+
+    run: RunFolder | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if is_url(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        with atomic_path(path) as temporary, temporary.open("wb") as file:
-            torch.save(checkpoint, file)
+        run = self._run_of(path)
+        path = run.free_path(Path(path)) if run else path
+        with atomic_path(path) as temporary:
+            try:
+                with temporary.open("wb") as file:
+                    torch.save(checkpoint, file)
+            except RuntimeError as error:  # on a full disk, closing the archive fails too
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+            if run:
+                run.outputs.add(path, temporary, step=checkpoint.get("global_step"))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        run = self._run_of(path)
+        if run is None or Path(path).is_symlink() or run.outputs.owns(Path(path)):
+            super().remove_checkpoint(path)
 
     def load_checkpoint(
         self,
@@ -50,8 +56,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         except FileNotFoundError:
             raise
         except pickle.UnpicklingError:
-            raise UsageError(_UNTRUSTED.format(path)) from None
-        except _DAMAGE as error:
+            raise UsageError(UNTRUSTED.format(path)) from None
+        except DAMAGE as error:
             raise UsageError(f"{path} cannot be read as a checkpoint: {error}") from None
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise UsageError(
@@ -59,26 +65,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             )
         return checkpoint
 
+    def _run_of(self, path: Any) -> RunFolder | None:
+        if self.run is None or is_url(path):
+            return None
+        parents = Path(path).resolve().parents
+        return self.run if any(home in parents for home in (self.run.folder, *self.run.homes)) else None
+
 
 def is_url(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
-
-
-def latest_checkpoint(paths: Sequence[Path], *, weights_only: bool) -> Path:
-    """The checkpoint with the most steps that training can go on from."""
-    ranked = []
-    for path in paths:
-        try:
-            checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
-        except pickle.UnpicklingError:  # passing over it would silently lose its steps
-            raise UsageError(_UNTRUSTED.format(path)) from None
-        except _DAMAGE:
-            rank_zero_warn(f"Passing over {path}, which cannot be read as a checkpoint.")
-        else:
-            if "optimizer_states" in checkpoint:
-                ranked.append((checkpoint["global_step"], path.stat().st_mtime_ns, path))
-    if not ranked:
-        raise UsageError(
-            f"No checkpoint in {paths[0].parent} is whole and has optimizers. Name one with --ckpt_path."
-        )
-    return max(ranked)[-1]

@@ -1,12 +1,14 @@
 """`fit`, `validate` and `test`: the run's folder is settled here; other options are LightningCLI's."""
 
 import argparse
-import sys
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_vocal.cli.run_folder import saved_configs
+from lightning_vocal.cli.arguments import allow_local_imports, read_yaml
 from lightning_vocal.errors import UsageError
+from lightning_vocal.runs import CONFIG_HEADER, saved_configs
+from lightning_vocal.tables import read_text
 
 _SETTINGS = """\
 settings, each of which overrides those before it:
@@ -29,8 +31,7 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
     # argparse, as jsonargparse cannot leave the other arguments for LightningCLI, which must import torch.
     args, settings = _parser(command).parse_known_args(argv)
     settings = ["--help" if setting == "--help-all" else setting for setting in settings]
-    if str(Path.cwd()) not in sys.path:  # `python -m` puts it there; the console script does not
-        sys.path.insert(0, str(Path.cwd()))
+    allow_local_imports()
     is_named = any(
         setting.split("=")[0].startswith(("-c", "--config")) or setting.split("=")[0] == "--model"
         for setting in settings
@@ -40,9 +41,30 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
         args.recipe.insert(0, "nsf_hifigan")
     recipes = [f"--config={_RECIPES / name}.yaml" for name in args.recipe]
 
+    typed = [*settings, *(text for text in _config_texts(saved + settings) if CONFIG_HEADER not in text)]
+    apply = args.resume and not any("resume_settings" in text for text in typed)
+
     from lightning_vocal.cli.lightning_cli import run
 
-    run(command, saved + recipes + settings, args.folder, resume=args.resume, overwrite=args.overwrite)
+    run(
+        command,
+        saved + recipes + settings,
+        args.folder,
+        resume=args.resume,
+        overwrite=args.overwrite,
+        apply=apply,
+    )
+
+
+def _config_texts(settings: Sequence[str]) -> list[str]:
+    """The config files' contents. A slip in their syntax is named here, before anything slow is loaded."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    paths = [Path(text) for text in parser.parse_known_args(settings)[0].config if os.path.isfile(text)]  # noqa: PTH113
+    for path in paths:
+        if not isinstance(read_yaml(path), dict):
+            raise UsageError(f"{path} holds no settings. A config has the keys model, data and trainer.")
+    return [read_text(path) for path in paths]
 
 
 def _parser(command: str) -> argparse.ArgumentParser:

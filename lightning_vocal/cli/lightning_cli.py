@@ -1,55 +1,93 @@
 """LightningCLI builds the module, data and Trainer; this gives them a run's folder and starts them."""
 
+import os
+import pkgutil
 import warnings
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import lightning_vocal.training  # noqa: F401 (a class that has been imported can be named without its path)
 from lightning_vocal import strategies
-from lightning_vocal.cli.checkpoints import AtomicCheckpointIO, is_url, latest_checkpoint
-from lightning_vocal.cli.run_folder import FORMAT_VERSION, save_config, saved_configs
+from lightning_vocal.cli.checkpoints import AtomicCheckpointIO, is_url
+from lightning_vocal.cli.messages import config_error
+from lightning_vocal.cli.run_folder import OpenRun, Plan, plan_fit
+from lightning_vocal.cli.termination import TERMINATED, SaveOnSigterm
+from lightning_vocal.compat import hide_broken_mpi
 from lightning_vocal.errors import UsageError
+from lightning_vocal.gan import GANModule
+from lightning_vocal.runs import RunFolder, locked
+
+FORMAT_VERSION = 1
 
 
-def run(command: str, settings: list[str], folder: Path | None, *, resume: bool, overwrite: bool) -> None:
-    """Fit, validate or test. Under DDP, every rank runs this and comes to the same checkpoint."""
+def run(
+    command: str, settings: list[str], folder: Path | None, *, resume: bool, overwrite: bool, apply: bool
+) -> None:
+    """Fit, validate or test. With `apply`, a GAN's optimizers take the config's settings on resuming."""
+    hide_broken_mpi()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             cli = _CLI(command, settings, folder)
         trainer, start, weights_only = cli.trainer, cli.config.ckpt_path, cli.config.weights_only is not False
         homes = _prepare_checkpointing(trainer, folder)
-        checkpoints = _files_in(homes, "*.ckpt")
-
-        if command != "fit":
-            if start is None and folder is not None:
-                if not checkpoints:
-                    raise FileNotFoundError(f"{folder} holds no checkpoint.")
-                start = latest_checkpoint(checkpoints, weights_only=weights_only)
-            elif start is None:
+        with ExitStack() as stack:
+            if command == "fit":
+                start = _prepare_fit(cli, stack, homes, resume, overwrite)
+                if apply and isinstance(cli.model, GANModule):
+                    cli.model.resume_settings = "new"
+            elif start is None and folder is None:
                 rank_zero_warn("With no --run or --ckpt_path, the module is scored as its config builds it.")
-        else:
-            if resume and checkpoints:
-                start = latest_checkpoint(checkpoints, weights_only=weights_only)
-            elif resume and start is None:
-                rank_zero_info(f"{folder} holds no checkpoint yet, so training starts from the beginning.")
-            if not cli.config.trainer.fast_dev_run:
-                stale = _files_to_replace(homes, folder, start, overwrite)
-                trainer.callbacks.append(_OpenRun(cli.dump(), folder, stale))  # type: ignore[attr-defined]
-        getattr(trainer, command)(
-            cli.model, datamodule=cli.datamodule, ckpt_path=start, weights_only=weights_only
-        )
+            elif start is None and folder and not (start := RunFolder(folder, homes).current(weights_only)):
+                raise FileNotFoundError(f"{folder} holds no checkpoint.")
+            getattr(trainer, command)(
+                cli.model, datamodule=cli.datamodule, ckpt_path=start, weights_only=weights_only
+            )
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
+    except ValueError as error:  # Lightning checks this one setting late, and with no type of its own
+        raise (
+            UsageError(str(error).strip()) if "`val_check_interval`" in str(error) else error
+        ) from error.__cause__
+    except SIGTERMException:
+        raise SystemExit(TERMINATED) from None
+    except SystemExit as stop:  # the Trainer turns Ctrl-C into an exit with 1
+        raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
+
+
+def _prepare_fit(cli: "_CLI", stack: ExitStack, homes: list[Path], resume: bool, overwrite: bool) -> Any:
+    """Lock the run's folder, and return the checkpoint to start from. Every rank comes to the same one."""
+    trainer: Any = cli.trainer
+    config, plan, run = cli.config, Plan(cli.config.ckpt_path), None
+    if root := cli.folder or (homes[-1] if homes and trainer.checkpoint_callbacks else None):
+        if trainer.is_global_zero and not config.trainer.fast_dev_run:
+            stack.enter_context(locked(root))
+        run = RunFolder(root, homes)
+        if resume or not config.trainer.fast_dev_run:
+            texts = [
+                value for key, value in config.items() if key.startswith("model.") and isinstance(value, str)
+            ]
+            inputs = [Path(os.path.realpath(os.path.expanduser(text))) for text in texts if text]  # noqa: PTH111
+            plan = plan_fit(
+                run, config.ckpt_path, inputs, resume, overwrite, config.weights_only is not False
+            )
+    if not config.trainer.fast_dev_run:
+        if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+            trainer.strategy.checkpoint_io.run = run
+        trainer.callbacks += [
+            OpenRun(cli.dump(), cli.folder, run, plan),
+            SaveOnSigterm(run and run.homes[-1]),
+        ]
+    return plan.start
 
 
 class _CLI(LightningCLI):
@@ -65,6 +103,11 @@ class _CLI(LightningCLI):
             save_config_callback=None,
             parser_kwargs=parser,
         )
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = super().init_parser(**kwargs)
+        parser.error = lambda message, *_: config_error(self.command, message)  # type: ignore[method-assign]
+        return parser
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -87,6 +130,15 @@ class _CLI(LightningCLI):
             while cause.__cause__ is not None and not isinstance(cause, UsageError | OSError):
                 cause = cause.__cause__
             raise cause from cause.__cause__
+
+    def before_instantiate_classes(self) -> None:
+        for key in filter(self.config.get, ("optimizer", "lr_scheduler")):
+            if issubclass(pkgutil.resolve_name(self.config.model.class_path), GANModule):
+                own = key.removeprefix("lr_")
+                raise UsageError(
+                    f"--{key} is for a module with one network. A GAN takes --model.generator_{own} and "
+                    f"--model.discriminator_{own}."
+                )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         name = self.config.trainer.strategy  # the parser leaves any string as one of Lightning's own names
@@ -126,9 +178,9 @@ def _prepare_checkpointing(trainer: Trainer, folder: Path | None) -> list[Path]:
     if folder is not None:
         default = folder
     elif isinstance(trainer.logger, TensorBoardLogger | CSVLogger):
-        default = Path(trainer.logger.log_dir)  # new each time, unless the config fixes the version
+        default = Path(trainer.logger.log_dir).resolve()  # new each time, unless the config fixes the version
     else:  # other loggers name each run themselves
-        default = None if trainer.logger else Path(trainer.default_root_dir)
+        default = None if trainer.logger else Path(trainer.default_root_dir).resolve()
     homes = [] if default is None else [default / "checkpoints"]
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, ModelCheckpoint):
@@ -137,47 +189,3 @@ def _prepare_checkpointing(trainer: Trainer, folder: Path | None) -> list[Path]:
             elif callback.dirpath is not None and not is_url(callback.dirpath):
                 homes.append(Path(callback.dirpath))
     return homes
-
-
-def _files_in(folders: list[Path], pattern: str) -> list[Path]:
-    return sorted({path for folder in folders for path in folder.glob(pattern)})
-
-
-def _files_to_replace(
-    homes: list[Path], folder: Path | None, start: str | Path | None, overwrite: bool
-) -> list[Path]:
-    """What this fit will delete. An earlier run that it neither continues nor may replace is an error."""
-    checkpoints, unfinished = _files_in(homes, "*.ckpt"), _files_in(homes, ".*.part")
-    if start is not None and (start == "last" or Path(start).resolve() in map(Path.resolve, checkpoints)):
-        if overwrite:
-            raise UsageError(f"--overwrite would delete {start}, which the run starts from.")
-        return unfinished
-    if overwrite:
-        records = (
-            [] if folder is None else [*saved_configs(folder), *folder.glob("logs/events.out.tfevents.*")]
-        )
-        return unfinished + checkpoints + records
-    if checkpoints:
-        how = "--ckpt_path" if folder is None else "--resume"
-        raise FileExistsError(
-            f"{checkpoints[0].parent} holds an earlier run. Go on with it ({how}), replace it (--overwrite), "
-            "or choose another folder."
-        )
-    return unfinished
-
-
-@dataclass(eq=False)
-class _OpenRun(Callback):
-    """Touches the run's folder only once the data has been checked and the module set up."""
-
-    config: str
-    folder: Path | None
-    stale: list[Path]
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = self.folder or trainer.log_dir  # which every rank must ask for
-        if trainer.is_global_zero:
-            for path in self.stale:
-                path.unlink(missing_ok=True)
-            if folder is not None and not is_url(folder):
-                save_config(Path(folder), self.config)

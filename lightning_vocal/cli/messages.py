@@ -1,14 +1,17 @@
 """How a command tells of what went wrong: in a few lines that name the file or the setting."""
 
+import re
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_vocal.errors import UsageError, explain, is_users_to_mend
 
 _INTERRUPTED = 130
+_SCAFFOLDING = ("Does not validate", "Subtypes:", "Errors:", "Problem with given", "Expected a path but")
 
 
 @contextmanager
@@ -18,6 +21,13 @@ def plain_messages(command: str) -> Iterator[None]:
     def warning_line(message: Warning | str, *_: Any, **__: Any) -> str:
         return f"Warning: {printable(str(message))}\n"
 
+    def thread_failed(
+        failure: Any,
+    ) -> None:  # as a logger's does on a full disk; the main thread hears of it too
+        if not isinstance(failure.exc_value, OSError):
+            hook(failure)
+
+    hook, threading.excepthook = threading.excepthook, thread_failed
     formatter, warnings.formatwarning = warnings.formatwarning, warning_line  # type: ignore[assignment]
     try:
         yield
@@ -29,7 +39,23 @@ def plain_messages(command: str) -> Iterator[None]:
             raise
         raise SystemExit(f"lightning-vocal {command}: {printable(explain(error))}") from error
     finally:
-        warnings.formatwarning = formatter
+        warnings.formatwarning, threading.excepthook = formatter, hook
+
+
+def config_error(command: str, message: str) -> NoReturn:
+    print(f"lightning-vocal {command}: error: {printable(parser_complaint(message))}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def parser_complaint(message: str) -> str:
+    """The setting and its fault, out of the tree of every type that jsonargparse tried."""
+    setting = ".".join(dict.fromkeys(re.findall(r'Parser key "(.*?)"', message)))
+    lines = (re.sub(r'^(.*Parser key ".*?":|- )', "", line.strip()).strip() for line in message.splitlines())
+    fault = next((line for line in lines if line and not line.startswith(_SCAFFOLDING)), message)
+    if missing := re.fullmatch(r"the following arguments are required: (\w+)", fault):
+        name = f"{setting}.{missing[1]}".lstrip(".")
+        return f"--{name} is missing. Give it on the command line or in a config, or see --help."
+    return f"{setting}: {fault}" if setting else fault
 
 
 class Failures(list[str]):

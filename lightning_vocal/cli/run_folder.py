@@ -1,29 +1,122 @@
-"""The configs that a run keeps: config.yaml, then config_2.yaml and so on if it is resumed with changes."""
+"""What a fit does to its folder: where it starts from, what it replaces, and when."""
 
-import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from lightning_vocal.files import atomic_path
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
-FORMAT_VERSION = 1
-_HEADER = "# Saved by lightning-vocal fit."
-
-
-def saved_configs(folder: Path) -> list[Path]:
-    """The configs that `fit` saved in a folder, oldest first. A user's own are not among them."""
-    paths = [path for path in folder.glob("config*.yaml") if re.fullmatch(r"config(_\d+)?", path.stem)]
-    paths.sort(key=lambda path: (len(path.name), path.name))
-    return [path for path in paths if _HEADER.encode() in path.read_bytes()]
+from lightning_vocal.cli.checkpoints import AtomicCheckpointIO, is_url
+from lightning_vocal.errors import UsageError
+from lightning_vocal.runs import RunFolder, checkpoint_steps, save_config, saved_configs
 
 
-def save_config(folder: Path, text: str) -> None:
-    """Write a config under the next free name, unless it is the same as the latest."""
-    text = f"{_HEADER}\n{text}"
-    if (configs := saved_configs(folder)) and configs[-1].read_bytes() == text.encode():
-        return
-    path, number = folder / "config.yaml", 1
-    while path.exists():
-        number += 1
-        path = folder / f"config_{number}.yaml"
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(text.encode())
+@dataclass
+class Plan:
+    """Every rank comes to the same one, as nothing in the folder changes before the first step is done."""
+
+    start: str | Path | None = None
+    afresh: bool = True  # the run begins here, though perhaps from a checkpoint of another
+    keeps: list[Path] = field(default_factory=list)  # the earlier checkpoints that this fit descends from
+    adopts: list[Path] = field(default_factory=list)  # those of a release that kept no record
+    replaces: list[Path] = field(default_factory=list)
+
+
+def plan_fit(
+    run: RunFolder, named: str | None, inputs: Collection[Path], resume: bool, overwrite: bool, safe: bool
+) -> Plan:
+    """`named` is `--ckpt_path`, `safe` is `--weights_only`, and `inputs` are what the config may read."""
+    start = (
+        None if named in (None, "last", "best", "hpc") or is_url(named or "") else Path(named or "").resolve()
+    )
+    if start is not None and not start.exists():
+        raise FileNotFoundError(f"The checkpoint {named} does not exist.")
+    if overwrite:
+        return Plan(named, replaces=_replaced(run, named, {*inputs, start}))
+    own = [path for path in run.branch() if path.exists()]
+    continues = named == "last" or (start is not None and start.parent in run.homes)
+    if own and not (resume or continues):
+        raise FileExistsError(
+            f"{own[0].parent} holds an earlier run. Go on with it (--resume or --ckpt_path), replace it "
+            "(--overwrite), or choose another folder."
+        )
+    # A scheduler repeats `--resume --ckpt_path pretrained.ckpt`, which must not throw the run away.
+    if resume and (named is None or (start is None and own) or (start and run.began_from(start))):
+        if (latest := run.current(safe)) is None:
+            rank_zero_info(f"{run.folder} holds no checkpoint yet, so training starts from the beginning.")
+            return Plan(named)
+        was_ours = not run.starts and bool(saved_configs(run.folder))
+        return Plan(latest, False, own, [latest] * was_ours + _first_release_checkpoints(run))
+    if start is None or not own:
+        return Plan(named, not own, own)
+    steps = checkpoint_steps([start, *own], safe)
+    keeps = [path for path in own if continues and steps.get(path, 0) < steps.get(start, 0)]
+    if later := [path for path in own if steps.get(path, 0) > steps.get(start, 0)]:
+        rank_zero_info(f"Going back to {named}. From now on --resume passes over {later[-1].name}.")
+    return Plan(start, False, keeps, _first_release_checkpoints(run))
+
+
+def _first_release_checkpoints(run: RunFolder) -> list[Path]:
+    return [] if run.starts else list(filter(run.outputs.owns, run.files()))
+
+
+def _replaced(run: RunFolder, named: str | None, inputs: Collection[Path | None]) -> list[Path]:
+    ours = {*filter(run.outputs.owns, [*run.files(), *saved_configs(run.folder)]), *run.outputs.earlier()}
+    for path in sorted(path for path in ours if path.suffix == ".ckpt"):
+        if named == "last" or {path.resolve(), path.parent, run.folder} & set(inputs):
+            raise UsageError(
+                f"--overwrite would delete {path}, which the new run starts from. Copy it out of the folder "
+                "first, or choose another --out."
+            )
+    links = [
+        path for path in run.files() if path.is_symlink() and path.stem == "last" and path.resolve() in ours
+    ]
+    events = run.folder.glob("logs/events.out.tfevents.*") if saved_configs(run.folder) else ()
+    return [*links, *ours, *events]
+
+
+@dataclass(eq=False)
+class OpenRun(Callback):
+    """Carries out a plan once the first batch has been trained on, and not before."""
+
+    config: str
+    folder: Path | None  # `--out`
+    run: RunFolder | None
+    plan: Plan
+    _opened: bool = False
+    _new_config: Path | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        if self._opened:
+            return
+        self._opened, folder = True, self.folder or trainer.log_dir  # which every rank must ask for
+        if trainer.is_global_zero:
+            self._open(trainer, None if folder is None or is_url(folder) else Path(folder))
+        trainer.strategy.barrier()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._new_config = None
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        self._new_config = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Settings that failed before they gave a checkpoint must not be what the next `--resume` uses."""
+        if self._new_config and not self.plan.afresh and isinstance(exception, Exception):
+            self._new_config.unlink(missing_ok=True)
+
+    def _open(self, trainer: Trainer, folder: Path | None) -> None:
+        run, plan = self.run, self.plan
+        if run is not None:
+            for path in plan.adopts:
+                run.outputs.add(path)
+            if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):  # no other keeps the record
+                start = Path(plan.start) if plan.start and Path(plan.start).is_file() else None
+                run.note_start(start, plan.keeps, plan.afresh)
+            for path in (*plan.replaces, *run.files(".*.part")):
+                path.unlink(missing_ok=True)
+        self._new_config = folder and save_config(folder, self.config)
+        if self._new_config and run is not None:
+            run.outputs.add(self._new_config)

@@ -16,7 +16,7 @@ from lightning_vocal.cli.arguments import (
     pitch_options,
     read_yaml,
 )
-from lightning_vocal.cli.messages import printable
+from lightning_vocal.cli.messages import parser_complaint, printable
 from lightning_vocal.errors import UsageError, require_readable
 
 if TYPE_CHECKING:
@@ -79,4 +79,4 @@ def _read_metrics(path: Path) -> list["ClipMetric"]:
         require_readable(str(path), config.format_version, FORMAT_VERSION)
         return parser.instantiate_classes(config).metrics
     except (ArgumentError, ValueError) as error:
-        raise UsageError(f"{path} should list `metrics`, each with a `class_path`. {error}") from None
+        raise UsageError(f"{path} must list metrics by class_path. {parser_complaint(str(error))}") from None

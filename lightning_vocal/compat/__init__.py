@@ -37,7 +37,12 @@ from lightning_vocal.compat.fsdp import (
     no_reshard_after_forward,
     set_data_parallel_size,
 )
-from lightning_vocal.compat.launch import explain_mixed_imports, send_with_weights, undo_compile
+from lightning_vocal.compat.launch import (
+    explain_mixed_imports,
+    hide_broken_mpi,
+    send_with_weights,
+    undo_compile,
+)
 from lightning_vocal.compat.monitors import ValidationLog
 from lightning_vocal.compat.progress_bar import compact_progress_bar
 from lightning_vocal.compat.resume import (

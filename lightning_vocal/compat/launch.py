@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import MPIEnvironment
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.compile import to_uncompiled
 
@@ -17,6 +18,14 @@ def undo_compile(module: LightningModule) -> bool:
     if compiled := module._compiler_ctx is not None:
         to_uncompiled(module)
     return compiled
+
+
+def hide_broken_mpi() -> None:
+    """Where mpi4py is installed without an MPI library, as in many GPU images, every `Trainer()` raises."""
+    try:
+        MPIEnvironment.detect()
+    except RuntimeError:
+        MPIEnvironment.detect = staticmethod(lambda: False)  # type: ignore[method-assign]
 
 
 def explain_mixed_imports() -> None:

@@ -25,7 +25,7 @@ class ValidationLog(Callback):
     def __init__(self, trainer: Any) -> None:
         self.step = 0  # of the weights being evaluated
         self._trainer, self._loaded_step = trainer, None
-        self._latest: set[str] = set()  # the keys of the last validation
+        self.latest_keys: list[str] = []  # of the last validation
         self._logged_at: dict[str, int] = {}
         self._times_logged: Counter[str] = Counter()
         self._patches, self._validation = ExitStack(), ExitStack()
@@ -57,7 +57,7 @@ class ValidationLog(Callback):
         for name, value in values.items():
             key, tensor = f"{self.prefix}/{name}", torch.tensor(value, dtype=torch.float64, device="cpu")
             trainer._results.log(_HOOK, key, tensor, batch_size=1, add_dataloader_idx=False, sync_dist=True)
-            self._latest.add(key)
+            self.latest_keys.append(key)
             self._logged_at[key] = trainer.global_step
             self._times_logged[key] += 1
 
@@ -67,7 +67,7 @@ class ValidationLog(Callback):
 
     def left_out(self, key: str | None) -> bool:
         """Whether an earlier validation recorded `key`, and the last one did not."""
-        return key in self._logged_at and key not in self._latest
+        return key in self._logged_at and key not in self.latest_keys
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for callback in callbacks_of(trainer):
@@ -78,7 +78,7 @@ class ValidationLog(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaded = None if trainer.state.fn == "fit" else self._loaded_step
-        self.step, self._latest = pl_module.global_step if loaded is None else loaded, set()
+        self.step, self.latest_keys = pl_module.global_step if loaded is None else loaded, []
         self._validation.callback(set_logger_step, trainer, logger_step(trainer))
         set_logger_step(trainer, self.step)
 
@@ -106,7 +106,7 @@ class ValidationLog(Callback):
         self._patches.enter_context(overriding(stopper, "_run_early_stopping_check", check_if_new))
 
     def _guard_checkpoints(self, saver: Any) -> None:
-        """A save that falls due with no score for the weights waits for the next validation that gives one."""
+        """A save that falls due with no score for the weights waits for a validation that gives one."""
         save, on_validation_end, waiting = saver._save_topk_checkpoint, saver.on_validation_end, False
 
         def save_if_scored(trainer: Trainer, candidates: dict[str, Any]) -> None:
@@ -118,7 +118,7 @@ class ValidationLog(Callback):
         def catch_up(trainer: Trainer, pl_module: LightningModule) -> None:
             on_validation_end(trainer, pl_module)
             each_epoch = saver.every_n_epochs == 1 and saver._should_save_on_train_epoch_end(trainer)
-            if waiting and saver.monitor in self._latest and not (each_epoch and trainer.is_last_batch):
+            if waiting and saver.monitor in self.latest_keys and not (each_epoch and trainer.is_last_batch):
                 save_if_scored(trainer, candidates := saver._monitor_candidates(trainer))
                 saver._save_last_checkpoint(trainer, candidates)
 

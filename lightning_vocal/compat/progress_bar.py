@@ -49,7 +49,8 @@ class CompactProgressBar(RichProgressBar):
         """Show the score that is monitored, or else the first, or else the total loss."""
         metrics = trainer.callback_metrics
         monitored = [str(getattr(callback, "monitor", "")) for callback in callbacks_of(trainer)]
-        scores = [key for key in metrics if not key.startswith(("val/loss/", "val/audio/"))]
+        recorded = [key for each in callbacks_of(trainer) for key in getattr(each, "latest_keys", ())]
+        scores = [key for key in (*recorded, *metrics) if not key.startswith(("val/loss/", "val/audio/"))]
         for key in (*monitored, *scores, "val/loss/total"):
             if key.startswith("val/") and key in metrics and key not in trainer.progress_bar_metrics:
                 name = key.rpartition("/")[2]

@@ -59,8 +59,7 @@ class Checks(ModuleCallback):
         if epoch not in self.progress.finite_at.values():
             raise DivergedError(
                 f"Training stopped: no loss and gradient were finite in epoch {epoch}, so every step was "
-                "skipped. "
-                f"Not finite: {failing}. Look for NaN in the data, and for a learning rate that is too high."
+                f"skipped. Not finite: {failing}. Look for NaN in the data, and for too high a learning rate."
             )
         for name, what in failing.items():
             rank_zero_warn(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,7 +53,7 @@ class Clipping:
         return {"grad_norm": self._norm(list(norms.values()))} | parts
 
     def _norm(self, parts: Sequence[float]) -> float:
-        return torch.linalg.vector_norm(torch.tensor(parts, dtype=torch.float64), self._norm_type).item()
+        return float(np.linalg.norm(np.array(parts, float), self._norm_type))
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

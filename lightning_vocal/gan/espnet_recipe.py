@@ -190,6 +190,5 @@ def _espnet(name: str) -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs ESPnet with all that it imports, and {error.name} is missing. Install "
-            "lightning_vocal "
-            "in the environment that ran the recipe."
+            "lightning_vocal in the environment that ran the recipe."
         ) from error

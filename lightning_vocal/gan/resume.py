@@ -1,4 +1,4 @@
-"""Resuming exactly: the place in the epoch, optimizer settings, and each rank's random numbers and loaders."""
+"""Resuming exactly: the place in the epoch, optimizer settings, each rank's random numbers and loaders."""
 
 import copy
 from dataclasses import asdict

@@ -104,11 +104,11 @@ class PitchAccuracy(PitchMetric):
         self._references = ReferenceCache()
 
     def _score(self, clip: Clip) -> Row:
-        compared = self.align == "dtw" or common_length(clip, "the pitch scores") > 0
-        reference = clip.reference if compared else None
+        samples = None if self.align == "dtw" else common_length(clip, "the pitch scores")
+        reference = None if clip.reference is None or samples == 0 else clip.reference[:samples]
         if reference is None and clip.notes is None:
             return {}
-        generated = self._analyse(clip.audio, clip.sample_rate)
+        generated = self._analyse(clip.audio[: samples or None], clip.sample_rate)
         ours = theirs = torch.arange(len(generated))
         scores = {}
         if reference is None:

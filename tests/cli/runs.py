@@ -1,10 +1,14 @@
 """Small projects for `fit` to run."""
 
+import shlex
 from pathlib import Path
 
 import torch
 
+from lightning_vocal.cli import main
 from tests.vocoder.recordings import write_tones
+
+MINE = "--model my_module.Mean --trainer.accelerator cpu --trainer.enable_progress_bar false"
 
 VOCODER = """\
 model:
@@ -35,6 +39,7 @@ trainer:
 """
 
 USERS_MODULE = """\
+import os
 from pathlib import Path
 
 import torch
@@ -42,7 +47,7 @@ from lightning.pytorch import LightningModule
 
 
 class Mean(LightningModule):
-    def __init__(self, lr: float = 0.1, broken: bool = False):
+    def __init__(self, lr: float = 0.1, broken: bool = False, signal: tuple[int, int] = (-1, 0)):
         super().__init__()
         if lr < 0:
             raise ValueError("my own check")
@@ -57,6 +62,8 @@ class Mean(LightningModule):
     def training_step(self, batch):
         if self.hparams.broken:
             raise ValueError("my own mistake")
+        if self.global_step == self.hparams.signal[0] and self.global_rank == 0:
+            os.kill(os.getpid(), self.hparams.signal[1])
         return (self.mean - batch).square().sum() / 2
 
     def validation_step(self, batch):
@@ -77,6 +84,14 @@ def write_project():
     write_tones("songs", 3, 0.3)
     Path("vocoder.yaml").write_text(VOCODER)
     Path("my_module.py").write_text(USERS_MODULE)
+
+
+def run(command):
+    main(shlex.split(command))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def load(path):

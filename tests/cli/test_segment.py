@@ -36,7 +36,7 @@ def test_speech_agrees_with_its_annotation(segment, data):
 
 def test_it_finds_and_cuts_the_sung_phrases(segment, data):
     recording = data / "singing" / "vocadito_1.wav"
-    segment(recording, "--clips", "--min-pause", 0.4)
+    segment(recording, "--clips", "--min-pause", 0.2)  # a phrase keeps the consonants around its notes
     notes = np.loadtxt(data / "annotations" / "vocadito_1_notesA1.csv", delimiter=",")
     starts, ends = notes[:, 0], notes[:, 0] + notes[:, 2]
     breath = starts[1:] - ends[:-1] > 0.4

@@ -1,35 +1,15 @@
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 import yaml
 
-from lightning_vocal.cli import main
-from tests.cli.runs import VOCODER, load, write_project
+from tests.cli.runs import MINE, VOCODER, contents, load, run
 
-MINE = "--model my_module.Mean --trainer.accelerator cpu --trainer.enable_progress_bar false"
-
-
-@pytest.fixture(autouse=True)
-def project(isolated, monkeypatch):
-    write_project()
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    with mock.patch.dict(os.environ):  # seed_everything writes to it
-        yield
-    sys.modules.pop("my_module", None)
-
-
-def run(command):
-    main(shlex.split(command))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+pytestmark = pytest.mark.usefixtures("project")
 
 
 def test_the_vocoder_is_fitted_resumed_and_validated_from_its_folder(capsys):

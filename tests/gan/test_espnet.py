@@ -98,6 +98,7 @@ def test_stats_are_logged_and_validated_with_the_models_weight():
     outputs = module.eval().validation_step(data[0], 0)
     fit(module.train(), data, callbacks=history)
     names = ["generator/l1", "generator/adversarial", "discriminator/real", "discriminator/fake"]
+    names += ["generator/total", "discriminator/total"]
     assert {key: value for key, value in outputs.items() if "weight" in key} == {
         f"weight/{n}": 6 for n in names
     }

@@ -349,7 +349,7 @@ def test_validation_step_runs_both_turns_on_one_forward(generator_first):
     module.generator.register_forward_hook(lambda *_: forwards.append(1))
     outputs = module.validation_step(batch, 0)
     assert len(forwards) == 1
-    assert len(outputs) == 8
+    assert len(outputs) == 12  # a mean and a weight for four losses and two totals
     for network in ("generator", "discriminator"):
         for name, loss in getattr(module, f"{network}_loss")(batch, fake).items():
             assert outputs[f"loss/{network}/{name}"] == loss
@@ -452,11 +452,10 @@ def test_trainer_options_that_cannot_work_name_ours(option, ours):
         fit(Toy(), batches([2]), **option)
 
 
-def test_checkpoints_by_the_clock_are_warned_of_while_lightning_never_saves_them(tmp_path):
+def test_checkpoints_by_the_clock_are_saved(tmp_path):
     saver = ModelCheckpoint(tmp_path / "saved", train_time_interval=timedelta(microseconds=1))
-    with pytest.warns(UserWarning, match="train_time_interval"):
-        fit(Toy(), batches([2] * 3), callbacks=saver, enable_checkpointing=True)
-    assert not list(tmp_path.glob("saved/*"))
+    fit(Toy(), batches([2] * 3), callbacks=saver, enable_checkpointing=True)
+    assert [path.name for path in tmp_path.glob("saved/*")] == ["epoch=0-step=3.ckpt"]
 
 
 def test_a_misspelt_loss_weight_is_warned_of_after_the_warm_up():
@@ -473,5 +472,5 @@ def test_networks_that_share_parameters_are_refused():
 
 def test_a_pytorch_lightning_trainer_is_refused():
     legacy = pytest.importorskip("pytorch_lightning")
-    with pytest.raises(TypeError, match="must be a `LightningModule`"):
+    with pytest.raises(TypeError, match="Import the Trainer"):
         legacy.Trainer(accelerator="cpu", logger=False).fit(Toy(), Loader(batches([2])))

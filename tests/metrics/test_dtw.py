@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lightning_vocal.audio import load_audio
 from lightning_vocal.audio.io import resample
-from lightning_vocal.metrics import _dtw
+from lightning_vocal.metrics import dtw
 from lightning_vocal.metrics.dtw import warping_path
 from lightning_vocal.metrics.mcd import mel_cepstra
 
@@ -41,7 +41,7 @@ def test_short_inputs_get_the_cheapest_path(n, m, seed):
 
 @pytest.mark.parametrize(("n", "m"), [(1, 3000), (3000, 1), (70, 2500), (2500, 70), (1001, 1023)])
 def test_the_band_holds_a_path_whatever_the_shape(monkeypatch, n, m):
-    monkeypatch.setattr(_dtw, "_EXACT_CELLS", 100)
+    monkeypatch.setattr(dtw, "_EXACT_CELLS", 100)
     x, y = torch.randn(n, 3).cumsum(0), torch.randn(m, 3).cumsum(0)
     assert checked_cost(x, y) == pytest.approx(exact_cost(x, y), rel=0.01)
 
@@ -55,13 +55,13 @@ def test_ties_take_the_diagonal():
 def test_stretched_singing_costs_within_a_percent_of_the_exact_path(data):
     audio, rate = load_audio(data / "singing/vocadito_1.wav", 22050)
     x, y = (mel_cepstra(a, rate)[:, 1:] for a in (resample(audio, rate, rate * 1.15), audio))
-    assert len(x) * len(y) > _dtw._EXACT_CELLS
+    assert len(x) * len(y) > dtw._EXACT_CELLS
     assert checked_cost(x, y) == pytest.approx(exact_cost(x, y), rel=0.01)
 
 
 def test_the_cells_searched_grow_linearly():
     def cells(frames):
         x = torch.randn(frames, 4, dtype=torch.float64).cumsum(0)
-        return sum(right - left for left, right in _dtw._band(x, x[::2]))
+        return sum(right - left for left, right in dtw._band(x, x[::2]))
 
     assert cells(40000) < 4.2 * cells(10000)

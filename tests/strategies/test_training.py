@@ -302,7 +302,8 @@ def test_ranks_with_unequal_batch_sizes_equal_one_process(strategy, world_size, 
         assert_close(trained, plain_loop(data, **options))
         assert_close(average, plain_loop(data, ema_decay=0.6, **options))
         assert_close(last_validated, torch.func.functional_call(networks()[0], average, share(0, 1)[0]["x"]))
-        assert rows[-1] == pytest.approx(history.rows[-1], rel=1e-5)
+        training = {key: value for key, value in rows[-1].items() if key.startswith("train/")}
+        assert training == pytest.approx(history.rows[-1], rel=1e-5)
 
 
 @each_strategy

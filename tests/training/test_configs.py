@@ -65,7 +65,7 @@ def assert_trained_and_validated():
 def test_light():
     fit(["light"], {"model.discriminator_start_step": 0})
     assert_trained_and_validated()
-    assert type(load_vocoder("run")).__name__ == "HarmonicNoise"
+    assert type(load_vocoder("run")).__name__ == "SourceFilter"
 
 
 def test_the_full_size_config_takes_real_steps(capsys):

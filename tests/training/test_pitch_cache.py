@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_vocal.audio import MelSpec, load_audio
+from lightning_vocal.audio import MelSpec, blocks, load_audio, stream_pitch
 from lightning_vocal.audio.f0 import F0_RANGE, frame_pitch
 from lightning_vocal.audio.sources import find_recordings
 from lightning_vocal.training import pitch_cache
@@ -22,7 +22,7 @@ def entries(paths="songs", folder=None, spec=SPEC, f0_range=F0_RANGE, **options)
 def tracked(monkeypatch):
     """Tells how many times pitch was tracked since it was last asked."""
     calls = []
-    monkeypatch.setattr(pitch_cache, "frame_pitch", lambda *args: calls.append(1) or frame_pitch(*args))
+    monkeypatch.setattr(pitch_cache, "stream_pitch", lambda *args: calls.append(1) or stream_pitch(*args))
     return lambda: len([calls.pop() for _ in list(calls)])
 
 
@@ -59,7 +59,7 @@ def test_a_deleted_decoded_copy_is_made_again():
 
 
 def test_a_long_recording_tracked_in_chunks_has_no_seams(data, monkeypatch):
-    monkeypatch.setattr(pitch_cache, "_CHUNK_FRAMES", 200)
+    monkeypatch.setattr(blocks, "_PITCH_BLOCK_SECONDS", 2)
     path = data / "singing" / "singing-female.wav"
     (entry,) = entries(path, spec=MelSpec())
     torch.testing.assert_close(entry.pitch(0, 500), frame_pitch(load_audio(path)[0], MelSpec())[:500])

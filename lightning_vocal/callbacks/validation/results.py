@@ -33,7 +33,8 @@ def audio_values(results: list[Result]) -> dict[str, float]:
     for result in results:
         for name, score, weight in numbers(result.scores):
             scores.add(name, score, weight)
-    return scores.means() | {
+    means = scores.means()
+    return {name: means[name] for name in scores.sums} | {  # in the metrics' order, for the progress bar
         "audio/clips": sum(result.made for result in results),
         "audio/failed": sum(bool(result.errors) for result in results),
     }
