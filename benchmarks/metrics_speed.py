@@ -75,7 +75,7 @@ def main():
     parser.add_argument("folder")
     torch.manual_seed(0)
     clips = []
-    for _, path in find_recordings(parser.parse_args().folder):
+    for path in find_recordings(parser.parse_args().folder):
         for phrase in load_audio(path, RATE)[0].split(5 * RATE):
             slower = resample(phrase, RATE, 1.03 * RATE)
             if len(phrase) >= RATE:

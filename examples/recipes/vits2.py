@@ -11,7 +11,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_vocal import GANModule, MelSpec
+from lightning_vocal import GANModule
+from lightning_vocal.audio import MelSpec
 
 MEL = MelSpec(16000, 256, 256, 64, 16, f_max=8000)
 

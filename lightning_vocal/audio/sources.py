@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lightning_vocal.audio.decoders import COMPRESSED_SUFFIXES, SEEKABLE_SUFFIXES
 from lightning_vocal.audio.lists import absolute, read_list, read_scp, read_segments
@@ -29,9 +28,6 @@ class Recording:
 
     def __str__(self) -> str:
         return f"{self.path} (segment {self.name})" if self.segment else str(self.path)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.name, self.path))
 
 
 def find_recordings(

@@ -2,21 +2,24 @@
 
 import json
 import shlex
-import shutil
 from pathlib import Path
+from typing import Literal
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from lightning_vocal.cli.arguments import check_flag, check_folder
+from lightning_vocal.cli.arguments import check_flag, check_folder, pitch_options
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import write_text
+from lightning_vocal.outputs import Outputs
 
 FORMAT_VERSION = 1
 _MARKER = ".lightning-vocal-demo"  # --overwrite deletes only in a folder that has it
 _PRODUCTS = ("summary.json", "vocoder.ckpt", "generated", "reference", "logs", "synthetic")
+_OWN_NAMES = ("summary.json", "vocoder.ckpt", "logs/events.out.tfevents.*", "synthetic/phrase_??.wav")
 _ROWS = {
+    "val/blurred_mel_l1": ("Mel distance, from a blurred mel", "lower", ".2f"),
     "val/mel_l1": ("Mel distance", "lower", ".2f"),
     "val/mcd": ("Mel-cepstral distortion, dB", "lower", ".1f"),
     "val/mstft": ("Multi-resolution STFT distance", "lower", ".2f"),
@@ -25,7 +28,14 @@ _ROWS = {
 
 
 def demo(
-    folder: str | None = None, *, out: Path, steps: int = 400, seed: int = 0, overwrite: bool = False
+    folder: str | None = None,
+    *,
+    out: Path,
+    steps: int = 400,
+    seed: int = 0,
+    f0_range: tuple[float, float] | None = None,
+    tracker: Literal["builtin", "swift-f0"] = "builtin",
+    overwrite: bool = False,
 ) -> None:
     """Train a small GAN vocoder for a few minutes, then score it on held-out clips.
 
@@ -34,61 +44,59 @@ def demo(
         out: The folder to write the run to.
         steps: How many batches to train on.
         seed: The seed of the weights and the crops.
+        f0_range: The lowest and highest pitch to look for, in Hz. Default: 50 2200.
+        tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
         overwrite: Replace an earlier demo in that folder.
     """
     check_folder(out)
     check_flag(steps >= 1, "--steps must be at least 1")
     check_flag(0 <= seed < 2**32, f"--seed must be from 0 to {2**32 - 1}")
-    earlier = _earlier_run(out, overwrite)
+    outputs = Outputs(out, "demo", recognize=lambda _: True)  # before the record, the marker vouched for all
+    earlier = _earlier_run(outputs, overwrite)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     with console.status("Loading PyTorch"):
         from lightning_vocal.audio import find_recordings
         from lightning_vocal.training import demo_data, train_demo, write_synthetic
 
+    tracking = pitch_options(tracker, f0_range)
     if folder is None:
         console.print("No folder given, so the data is synthetic: singing that this package makes up.")
         _claim(out, earlier)
         with console.status("Singing"):
             write_synthetic(out / "synthetic")
-        data = demo_data(out / "synthetic", steps, seed)
+        data = demo_data(out / "synthetic", steps, seed, **tracking)
     else:
         recordings = find_recordings(folder, missing_ok=True)
-        _require_spared([path for _, path in recordings], earlier)
+        if doomed := {each.path.resolve() for each in recordings} & set(map(Path.resolve, earlier)):
+            raise UsageError(f"{min(doomed)} is an input and would be overwritten. Choose another --out.")
         console.print(f"Found {len(recordings)} recording{'s' * (len(recordings) > 1)} in {folder}.")
-        data = demo_data(folder, steps, seed)
+        data = demo_data(folder, steps, seed, **tracking)
         _claim(out, earlier)  # only now that the recordings are known to be good
 
-    first, last = train_demo(data, out, steps, seed, console)
+    first, last = train_demo(data, outputs, steps, seed, console, **tracking)
     summary = {"format_version": FORMAT_VERSION, "first": first, "last": last}
     write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     _report(console, first, last, out, synthetic=folder is None)
 
 
-def _earlier_run(out: Path, overwrite: bool) -> list[Path]:
-    """What this run will replace, if it may."""
-    earlier = [out / name for name in _PRODUCTS if (out / name).exists()]
-    if earlier and not (out / _MARKER).exists():
-        raise UsageError(f"{earlier[0]} exists and is not from an earlier demo. Choose another --out.")
-    if earlier and not overwrite:
+def _earlier_run(outputs: Outputs, overwrite: bool) -> list[Path]:
+    """The files that this run will replace, if it may."""
+    out = outputs.folder
+    outputs.check()
+    present = [out / name for name in _PRODUCTS if (out / name).exists()]
+    if present and not (out / _MARKER).exists():
+        raise UsageError(f"{present[0]} exists and is not from an earlier demo. Choose another --out.")
+    if present and not overwrite:
         raise UsageError(f"{out} holds an earlier run. Choose another --out, or pass --overwrite.")
-    return earlier
-
-
-def _require_spared(recordings: list[Path], earlier: list[Path]) -> None:
-    doomed = {path.resolve() for path in earlier}
-    for recording in recordings:
-        if doomed.intersection(recording.resolve().parents):
-            raise UsageError(f"{recording} is an input and would be overwritten. Choose another --out.")
+    clips = (path for kind in ("generated", "reference") for path in (out / kind).rglob("*.wav"))
+    return [*(path for pattern in _OWN_NAMES for path in out.glob(pattern)), *filter(outputs.owns, clips)]
 
 
 def _claim(out: Path, earlier: list[Path]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
     for path in earlier:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        path.unlink()
 
 
 def _report(
@@ -108,7 +116,7 @@ def _report(
         )
     console.print(table)
     console.print(
-        "  This generator is given the pitch: training finds the voice, and must not lose the tune.\n",
+        "  It matches a true mel untrained. Training is for blurred mels, as acoustic models make them.\n",
         style="dim",
     )
 

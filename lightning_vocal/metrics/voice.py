@@ -24,6 +24,7 @@ from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.models import ModelMetric
 from lightning_vocal.metrics.waveforms import common_length
 
+_MIN_FRAMES = 4  # the Segmenter hears nothing in less
 _MIN_VOICED_FRAMES = 15  # a quarter of a second: three of the embedder's steps, to take a deviation over
 _CUDA_GRAPH = False  # clips differ in length, so few graphs would ever be replayed
 
@@ -81,7 +82,7 @@ class VoiceActivity(_VoiceMetric):
         row, (_, (voice, overlap)) = {}, self._hear(clip.audio, clip.sample_rate)
         if clip.reference is not None and common_length(clip, "voice_agreement"):
             theirs = self._references.get(self._voice, clip.reference, clip.sample_rate).cpu()
-            if frames := min(len(voice), len(theirs)):
+            if (frames := min(len(voice), len(theirs))) >= _MIN_FRAMES:
                 row["voice_agreement"] = int((voice[:frames] == theirs[:frames]).sum()) / frames
         if sung := int(voice.sum()):
             row["overlap_share"] = int(overlap.sum()) / sung

@@ -10,23 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import move_data_to_device
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from lightning_vocal.audio import MelSpec, save_audio, sing_phrase
 from lightning_vocal.callbacks import SVSValidation
+from lightning_vocal.compat import hide_broken_mpi
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import safe_path
 from lightning_vocal.metrics import MelCepstralDistortion, MelDistance, MultiResolutionSTFT, PitchAccuracy
+from lightning_vocal.outputs import Outputs
 from lightning_vocal.training.data import SingingData
 from lightning_vocal.training.module import SingingVocoder
-from lightning_vocal.vocoder import HarmonicNoise, SingingDiscriminator
+from lightning_vocal.vocoder import SingingDiscriminator, SourceFilter
 
 _MEL_SPEC = MelSpec()
 _SYNTHETIC_PHRASES = 20
-_WARM_UP_DIVISOR = 5  # the generator trains alone for this fraction of the steps
+_ADVERSARIAL_DIVISOR = 5  # the discriminator trains for the last fifth of the steps
 _MAX_CLIPS = 8  # validated on, however large the folder
 
 Scores = dict[str, float]
@@ -38,7 +42,7 @@ def write_synthetic(folder: Path) -> None:
         save_audio(folder / f"phrase_{seed:02}.wav", audio, _MEL_SPEC.sample_rate)
 
 
-def demo_data(folder: str | Path, steps: int, seed: int) -> SingingData:
+def demo_data(folder: str | Path, steps: int, seed: int, **tracking: Any) -> SingingData:
     """The data, checked and with its pitch tracked."""
     epochs = max(count for count in range(1, 6) if steps % count == 0)  # so that the last step is validated
     data = SingingData(
@@ -51,6 +55,7 @@ def demo_data(folder: str | Path, steps: int, seed: int) -> SingingData:
         max_clip_seconds=8,
         gain_prob=0.5,
         seed=seed,
+        **tracking,
     )
     data.setup("fit")
     if not data.val_dataloader():
@@ -59,9 +64,11 @@ def demo_data(folder: str | Path, steps: int, seed: int) -> SingingData:
 
 
 def train_demo(
-    data: SingingData, out: Path, steps: int, seed: int, console: Console
+    data: SingingData, outputs: Outputs, steps: int, seed: int, console: Console, **tracking: Any
 ) -> tuple[Scores, Scores]:
-    """Train, write the checkpoint, logs and clips into `out`, and return the scores before and after."""
+    """Train, write the checkpoint, logs and clips, and return the scores before and after."""
+    out = outputs.folder
+    hide_broken_mpi()
     torch.manual_seed(seed)
     vocoder = _vocoder(steps)
     validation = SVSValidation(
@@ -69,7 +76,7 @@ def train_demo(
             MelDistance(_MEL_SPEC),
             MelCepstralDistortion(align="none"),
             MultiResolutionSTFT(),
-            PitchAccuracy(align="none"),
+            PitchAccuracy(align="none", **tracking),
         ],
         audio_samples=-1,
         logged_samples=2,
@@ -77,10 +84,10 @@ def train_demo(
     )
     on_gpu = torch.cuda.is_available()
     console.print(
-        f"Training a harmonic-plus-noise vocoder on the {'GPU' if on_gpu else 'CPU'}. "
-        f"A discriminator joins at step {steps // _WARM_UP_DIVISOR} of {steps}.\n"
+        f"Training a source-filter vocoder on the {'GPU' if on_gpu else 'CPU'}. "
+        f"A discriminator joins at step {steps - steps // _ADVERSARIAL_DIVISOR} of {steps}.\n"
     )
-    with _quiet_lightning(), _Display(console, steps) as display:
+    with _quiet_lightning(), _Display(console, steps, data) as display:
         trainer = Trainer(
             accelerator="cuda" if on_gpu else "cpu",
             devices=1,
@@ -97,33 +104,54 @@ def train_demo(
         trainer.validate(vocoder, data, verbose=False)
         trainer.fit(vocoder, data)
         trainer.save_checkpoint(out / "vocoder.ckpt")
-    _write_clips(vocoder, data, out)
+    _write_clips(vocoder, data, outputs)
     return display.scores[0], display.scores[-1]
 
 
 def _vocoder(steps: int) -> SingingVocoder:
     return SingingVocoder(
-        HarmonicNoise(_MEL_SPEC),
+        SourceFilter(_MEL_SPEC),
         SingingDiscriminator(
-            periods=(2, 3, 5), period_channels=(8, 16, 32, 32), resolutions=(512, 2048), resolution_channels=8
+            periods=(2, 3, 5),
+            period_channels=(8, 16, 32, 32),
+            resolutions=(512, 2048),
+            resolution_channels=8,
+            normalize_input=True,
+            initialization="kaiming",
         ),
-        generator_optimizer=partial(torch.optim.AdamW, lr=4e-3, betas=(0.8, 0.99)),
+        generator_optimizer=partial(torch.optim.AdamW, lr=3e-3, betas=(0.8, 0.99)),
         discriminator_optimizer=partial(torch.optim.AdamW, lr=1e-3, betas=(0.8, 0.99)),
         generator_scheduler=partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=steps),
         scheduler_interval="step",
-        discriminator_start_step=steps // _WARM_UP_DIVISOR,
+        discriminator_start_step=steps - steps // _ADVERSARIAL_DIVISOR - 1,
+        loss_weights={"stft": 20},
+        max_grad_norm={"generator": 100},
+        mel_blur_prob=0.5,
     )
 
 
 @torch.no_grad()
-def _write_clips(vocoder: SingingVocoder, data: SingingData, out: Path) -> None:
+def _write_clips(vocoder: SingingVocoder, data: SingingData, outputs: Outputs) -> None:
     vocoder.eval()
     batches: Iterable[Any] = data.val_dataloader()
     for batch in islice(batches, _MAX_CLIPS):
         for clip in vocoder.synthesize(batch):
             assert clip.name is not None and clip.reference is not None
-            save_audio(safe_path(out / "generated", clip.name, ".wav"), clip.audio, clip.sample_rate)
-            save_audio(safe_path(out / "reference", clip.name, ".wav"), clip.reference, clip.sample_rate)
+            for kind, audio in {"generated": clip.audio, "reference": clip.reference}.items():
+                outputs.check([path := safe_path(outputs.folder / kind, clip.name, ".wav")])
+                save_audio(path, audio, clip.sample_rate)
+                outputs.add(path)
+
+
+@torch.no_grad()
+def _distance_from_blurred(vocoder: Any, data: SingingData) -> float:
+    """`mel_l1` when each mel is averaged over 3 bins and 3 frames, which is where training shows."""
+    batches: Iterable[Any] = data.val_dataloader()
+    metric = MelDistance(_MEL_SPEC)
+    for batch in islice(batches, _MAX_CLIPS):
+        blurred = batch | {"mel": F.avg_pool2d(batch["mel"], 3, 1, 1, count_include_pad=False)}
+        metric.update(vocoder.synthesize(move_data_to_device(blurred, vocoder.device)))
+    return metric.compute()["mel_l1"].item()
 
 
 @contextmanager
@@ -142,8 +170,9 @@ def _quiet_lightning() -> Iterator[None]:
 class _Display(Callback):
     """A progress bar, under a line for each validation. It keeps their `scores`."""
 
-    def __init__(self, console: Console, steps: int) -> None:
+    def __init__(self, console: Console, steps: int, data: SingingData) -> None:
         self.scores: list[Scores] = []
+        self.data = data
         self.progress = Progress(
             TextColumn("  {task.description}"),
             BarColumn(),
@@ -169,8 +198,10 @@ class _Display(Callback):
         scores = {
             key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")
         }
+        scores["val/blurred_mel_l1"] = _distance_from_blurred(pl_module, self.data)
         self.scores.append(scores)
         line = f"  step {trainer.global_step:>4}   mel distance {scores['val/mel_l1']:.2f}"
+        line += f", from a blurred mel {scores['val/blurred_mel_l1']:.2f}"
         if "val/pitch_accuracy" in scores:
-            line += f"   pitch within 50 cents {scores['val/pitch_accuracy']:.1%}"
+            line += f"   in tune {scores['val/pitch_accuracy']:.1%}"
         self.progress.console.print(line)

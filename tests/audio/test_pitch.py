@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_vocal.audio import load_audio, track_pitch
+from benchmarks import hearing_takes as takes
+from lightning_vocal.audio import estimate_pitch, load_audio, track_pitch
+from lightning_vocal.audio.f0 import warn_at_range_edge
 from lightning_vocal.audio.pitch import _cheapest_path
 from tests.metrics.sounds import sing
 
@@ -16,14 +18,14 @@ def tone(f0, rate, harmonics=1, seconds=0.5):
 
 
 @pytest.mark.parametrize("hop", [0.01, 512 / 44100])
-def test_follows_real_singing_as_its_annotators_did(data, hop):
+def test_follows_real_singing_as_it_was_annotated(data, hop):
     from mir_eval.melody import evaluate
 
     audio, rate = load_audio(data / "singing/vocadito_1.wav")
     times, annotated = np.loadtxt(data / "annotations/vocadito_1_f0.csv", delimiter=",").T
     f0 = track_pitch(audio, rate, hop).numpy()
     scores = evaluate(times, annotated, np.arange(len(f0)) * hop, f0)
-    assert scores["Raw Pitch Accuracy"] >= 0.96
+    assert scores["Raw Pitch Accuracy"] >= 0.975
     assert scores["Overall Accuracy"] >= 0.95
 
 
@@ -97,3 +99,35 @@ def test_the_path_is_the_cheapest_of_all(frames):
 def test_bad_input_is_named(audio, options, message):
     with pytest.raises(ValueError, match=message):
         track_pitch(audio, 16000, **options)
+
+
+def share_right(take, tracker=None):
+    f0 = estimate_pitch(torch.from_numpy(take.audio).float(), take.rate, tracker=tracker).numpy()
+    sung = take.f0 > 0
+    assert (f0[take.f0 == 0] > 0).sum() <= 0.05 * (take.f0 == 0).sum()
+    return np.mean(np.abs(1200 * np.log2(f0[sung].clip(1) / take.f0[sung])) < take.cents)
+
+
+@pytest.mark.parametrize("hertz", [55, 62, 1568, 2093])
+def test_vowels_from_a_low_bass_to_a_whistle(hertz):
+    assert share_right(takes.vowel(hertz)) >= 0.9
+
+
+def test_a_knock_a_quiet_verse_and_noise_cost_little(data):
+    song = takes.labelled_song(data)
+    clean = share_right(song)
+    assert clean > 0.83
+    assert min(map(share_right, (takes.knock(song), takes.quiet_half(song, 0)))) > clean - 0.03
+    assert min(map(share_right, (takes.noise(song, 0), takes.noise(song, 5, 1)))) > clean - 0.08
+
+
+def test_a_frame_does_not_depend_on_sound_far_away():
+    audio = torch.cat([0.01 * sing([60, 64] * 12), sing([70])])
+    assert torch.equal(track_pitch(audio, 16000)[:200] > 0, track_pitch(audio[:-4800], 16000)[:200] > 0)
+    torch.testing.assert_close(track_pitch(audio, 16000)[:200], track_pitch(audio[:-4800], 16000)[:200])
+
+
+def test_swift_f0_goes_by_name_and_pitch_at_the_edge_of_the_range_is_named():
+    assert share_right(takes.vowel(220), "swift-f0") > 0.9
+    with pytest.warns(UserWarning, match="within a semitone of 270 Hz, the highest"):
+        warn_at_range_edge(estimate_pitch(sing([60]), 16000, f0_range=(100, 270)), (100, 270), "the song")

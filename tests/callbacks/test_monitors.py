@@ -20,14 +20,14 @@ class Improving(ClipMetric):
         self.passes += 1
 
     def score(self, clips):
-        return [{"error": 1 / self.passes, "a_minor_score": 0} for _ in clips]
+        return [{"distance": 1 / self.passes, "a_minor_score": 0} for _ in clips]
 
 
 def test_checkpoints_and_early_stopping_act_only_on_validations_that_scored():
-    saver = ModelCheckpoint("kept", "{epoch}", monitor="val/error", save_top_k=3)
+    saver = ModelCheckpoint("kept", "{epoch}", monitor="val/distance", save_top_k=3)
     validation = SVSValidation(metrics=[Improving()], audio_every_n_runs=5)
     run = trainer(
-        validation, saver, EarlyStopping("val/error", patience=3), max_epochs=13, enable_checkpointing=True
+        validation, saver, EarlyStopping("val/distance", patience=3), max_epochs=13, enable_checkpointing=True
     )
     run.fit(Toy(), loader(2), loader(2))
     assert run.current_epoch == 13
@@ -61,4 +61,4 @@ def test_the_progress_bar_fits_80_columns_and_shows_the_first_score(limit):
         Toy(), loader(4), loader(2)
     )
     last = screen.getvalue().strip().splitlines()[-1]
-    assert last.startswith("Step 5/5" if "max_steps" in limit else "Epoch 1/1") and "error: 0." in last
+    assert last.startswith("Step 5/5" if "max_steps" in limit else "Epoch 1/1") and "distance: 0." in last

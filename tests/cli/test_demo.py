@@ -23,7 +23,7 @@ def test_a_short_demo_learns_real_singing_and_writes_what_it_says(data, capsys):
     out, printed = Path("my [run]"), capsys.readouterr().out
     summary = json.loads((out / "summary.json").read_text())
     first, last = summary["first"], summary["last"]
-    assert last["val/mel_l1"] <= min(0.7, first["val/mel_l1"] / 2)
+    assert last["val/mel_l1"] <= 0.25 and last["val/blurred_mel_l1"] < 0.95 * first["val/blurred_mel_l1"]
     assert last["val/pitch_accuracy"] >= 0.9
     assert "val/loss/generator/adversarial" in last.keys() - first.keys()
     assert f"{first['val/mel_l1']:.2f}" in printed and f"{last['val/pitch_accuracy']:.1%}" in printed
@@ -60,7 +60,7 @@ def test_only_an_earlier_demo_is_replaced_and_only_when_asked():
     command = ["demo", "songs", "--out", "run", "--steps", "1"]
     main(command)
     Path("run/notes.txt").touch()
-    Path("run/generated/stale.wav").touch()
+    Path("run/generated/mine.wav").touch()
     with pytest.raises(SystemExit, match="--overwrite"):
         main(command)
     with pytest.raises(SystemExit, match="is an input"):
@@ -68,11 +68,12 @@ def test_only_an_earlier_demo_is_replaced_and_only_when_asked():
     Path("songs/words.wav").write_text("words")
     with pytest.raises(SystemExit, match=r"words\.wav"):
         main([*command, "--overwrite"])
-    assert Path("run/generated/stale.wav").exists()
+    assert Path("run/vocoder.ckpt").exists()
 
     Path("songs/words.wav").unlink()
     main([*command, "--overwrite"])
-    assert Path("run/notes.txt").exists() and not Path("run/generated/stale.wav").exists()
+    assert Path("run/notes.txt").exists() and Path("run/generated/mine.wav").exists()
+    assert len(list(Path("run/logs").iterdir())) == 1
 
     record("mine/reference")
     with pytest.raises(SystemExit, match="not from an earlier demo"):

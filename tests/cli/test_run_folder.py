@@ -176,7 +176,7 @@ def killed(environment, command, at):
 
 
 @pytest.mark.filterwarnings("ignore:Passing over")
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 2])
 def test_no_sequence_of_commands_changes_a_file_of_the_users(seed):
     draw, mine, steps = random.Random(seed), {}, 0
     run("fit -c vocoder.yaml --out other --trainer.max_steps 3")

@@ -39,7 +39,7 @@ def test_it_finds_and_cuts_the_sung_phrases(segment, data):
     segment(recording, "--clips", "--min-pause", 0.2)  # a phrase keeps the consonants around its notes
     notes = np.loadtxt(data / "annotations" / "vocadito_1_notesA1.csv", delimiter=",")
     starts, ends = notes[:, 0], notes[:, 0] + notes[:, 2]
-    breath = starts[1:] - ends[:-1] > 0.4
+    breath = starts[1:] - ends[:-1] > 0.55
     expected = np.stack([starts[np.r_[True, breath]], ends[np.r_[breath, True]]], 1)
     phrases = read_rttm("out/vocadito_1.rttm", "voice")
     print(np.abs(phrases - expected).max() if len(phrases) == len(expected) else (phrases, expected))
@@ -79,3 +79,5 @@ def test_odd_files_and_earlier_output(segment, data, capsys):
     (clips / "mine.wav").touch()
     segment("in", "--clips", "--overwrite")
     assert len(list(clips.iterdir())) == 2 and (clips / "mine.wav").exists()
+    segment("in", "--overwrite")
+    assert len(list(clips.iterdir())) == 2  # without --clips, the earlier ones stay

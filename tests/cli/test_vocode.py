@@ -5,9 +5,10 @@ import pytest
 import soundfile
 import torch
 
-from lightning_vocal.audio import load_audio, track_pitch
+from lightning_vocal.audio import fill_unvoiced, frame_pitch, load_audio, save_audio, track_pitch
 from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.cli import main
+from lightning_vocal.evaluation import compare
 from lightning_vocal.vocoder import Generator, NSFHiFiGAN, export_vocoder
 from lightning_vocal.vocoder.transpose import transpose_mel
 from tests.vocoder.networks import GENERATORS, inputs
@@ -152,3 +153,40 @@ def test_only_a_pitch_controllable_vocoder_gets_the_mel_untransposed(pitch_contr
     if not pitch_controllable:
         mel = transpose_mel(mel[0], f0[0], 2, generator.mel_spec)[None]
     torch.testing.assert_close(load_audio("out/song.wav")[0], generator(mel, 2 * f0)[0, 0])
+
+
+@pytest.mark.parametrize("name", ["mini", "source-filter"])
+def test_a_song_streamed_from_disk_has_the_samples_of_one_piece(name, monkeypatch):
+    monkeypatch.setattr("lightning_vocal.audio.blocks._PITCH_BLOCK_SECONDS", 3)
+    generator, audio = (
+        model(name),
+        torch.cat([sing_phrase(seed, seconds=3)[0] for seed in range(3)])[: 770 * 512],
+    )
+    save_audio("song.wav", audio, 44100)
+    vocode("song.wav", "--no-noise")
+    spec, audio = generator.mel_spec, torch.nn.functional.pad(audio, (0, 512))
+    whole = generator(spec(audio)[None], fill_unvoiced(frame_pitch(audio, spec))[None])[0, 0, :-512]
+    torch.testing.assert_close(
+        load_audio("out/song.wav")[0], whole, rtol=0, atol=1e-3 * whole.abs().max().item()
+    )
+
+
+def test_overwrite_never_replaces_a_master_or_an_exports_own_input():
+    model("mini")
+    record("m/song.flac")
+    record("m/song.wav")
+    main(["export", "model.safetensors", "m", "--format", "openvpi"])
+    before = {path: path.read_bytes() for path in Path("m").iterdir()}
+    for command in ("vocode m m/song.flac --out m", "export m/model.ckpt m --format openvpi"):
+        with pytest.raises(SystemExit, match=r"did not write it|is an input"):
+            main([*command.split(), "--overwrite"])
+    assert {path: path.read_bytes() for path in Path("m").iterdir()} == before
+
+
+def test_a_name_with_punctuation_pairs_again_in_evaluate():
+    model("light")
+    record("songs/Who are you?.wav")
+    vocode("songs")
+    assert compare("out", "songs", metrics=["duration"]).rows == [
+        {"name": "Who are you?", "duration_error": 0}
+    ]

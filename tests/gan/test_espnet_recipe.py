@@ -3,8 +3,12 @@
 import copy
 import inspect
 import json
+import sys
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +20,10 @@ from lightning_vocal.cli import main
 from lightning_vocal.metrics import Duration
 from tests.gan.toys import History, assert_close, make_trainer, weights
 from tests.metrics.sounds import sing
+from tests.ranks import _context
 
+# ESPnet imports these, and this recipe calls none of them.
+UNUSED = "torchaudio g2p_en tacotron_cleaner tacotron_cleaner.cleaners jaconv jamo sentencepiece h5py kaldiio"
 RATE, NOTE = 8000, 0.256
 FRAMES = {"fs": RATE, "n_fft": 256, "hop_length": 64}
 
@@ -85,6 +92,13 @@ def write_config():
 
 
 def test_a_run_goes_on_from_espnet_and_back():
+    with ProcessPoolExecutor(1, _context) as process:  # so that no other test meets the stand-ins
+        process.submit(there_and_back).result()
+
+
+def there_and_back():
+    for name in UNUSED.split():
+        sys.modules[name] = mock.MagicMock(__version__="2.11", __spec__=ModuleSpec(name, None))
     from espnet2.tasks.gan_svs import GANSVSTask
 
     write_config()

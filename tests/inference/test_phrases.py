@@ -31,6 +31,9 @@ def hear_the_amplitude(self, windows):
 @pytest.mark.parametrize("samples", [70_001, 160_000, 555_555])
 def test_overlap_add_keeps_time_to_the_last_cell(segmenter, monkeypatch, samples, step):
     monkeypatch.setattr(Segmenter, "__call__", hear_the_amplitude)
+    monkeypatch.setattr(
+        Segmenter, "slide", lambda self, x, seconds: self(x.unfold(0, 160_000, round(seconds * RATE)))
+    )
     audio = (torch.arange(samples) // 27_000 + 1) % 3.0
     wrong = (segmenter.count_voices(audio, step).round() != audio[::270]).nonzero()[:, 0]
     assert set((wrong % 100).tolist()) <= {0, 99}  # only beside a change

@@ -4,6 +4,8 @@ from pathlib import Path
 import mido
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lightning_vocal import UsageError
 from lightning_vocal.audio import Clip, load_audio, load_notes, track_pitch
@@ -57,3 +59,52 @@ def test_another_key_or_octave_is_an_error_unless_it_was_meant():
     assert plain["key_offset"] == pytest.approx(12, abs=0.2)
     ((plain,), (meant,)) = (PitchAccuracy(align="none", semitones=up).score([clip]) for up in (0, 12))
     assert plain["pitch_accuracy"] < 0.1 and min(plain["chroma_accuracy"], meant["pitch_accuracy"]) > 0.9
+
+
+PIECES = [
+    b"start,end,pitch\n",
+    b"0",
+    b"1.5",
+    b"60",
+    b"C#4",
+    b",",
+    b";",
+    b"\n",
+    b'"',
+    b"-",
+    b"1e999",
+    b"nan",
+    b"\xff",
+]
+PIECES += [
+    b"[",
+    b"]",
+    b"{",
+    b"}",
+    b'"note_seq":',
+    b'"note_dur":',
+    b'"offset":',
+    b"null",
+    b"\0",
+    b"\x90<@",
+    b"\xff/\0",
+]
+MIDI_HEADER = b"MThd\0\0\0\6\0\0\0\1\1\xe0MTrk\0\0\0\x08"
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("a.csv", b""), ("a.ds", b""), ("a.mid", b""), ("a.mid", MIDI_HEADER)]
+)
+def test_any_bytes_give_notes_or_our_own_error(name, header):
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(st.binary(max_size=30) | st.lists(st.sampled_from(PIECES), max_size=14).map(b"".join))
+    def check(content):
+        Path(name).write_bytes(header + content)
+        try:
+            notes = load_notes(name)
+        except UsageError as error:
+            assert name in str(error)
+        else:
+            assert notes.isfinite().all() and (notes[:, 1] > notes[:, 0]).all()
+
+    check()

@@ -142,4 +142,4 @@ def test_models_are_read_by_load_and_closed_by_unload(monkeypatch, seeded, tmp_p
         metric.load("cpu")
         assert not metric.state_dict()
         metric.unload()
-    assert closed == [Segmenter, Embedder, Segmenter]
+    assert closed == [Segmenter, Segmenter, Embedder]

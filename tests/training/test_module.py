@@ -59,7 +59,7 @@ def test_losses_equal_a_float64_computation():
     )
 
 
-def test_a_period_judge_sees_samples_a_period_apart():
+def test_a_period_discriminator_sees_samples_a_period_apart():
     audio = torch.randn(2, 1, 100, requires_grad=True)
     ((*_, scores),) = SingingDiscriminator(periods=[7], period_channels=[4, 4], resolutions=[])(audio)
     scores[7 + 2].sum().backward()

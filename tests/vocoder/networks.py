@@ -4,7 +4,7 @@ import torch
 
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.audio.synthetic import sing_phrase
-from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator
+from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator, SourceFilter
 
 GENERATORS = {
     "standard": lambda: NSFHiFiGAN(channels=32),
@@ -19,11 +19,18 @@ GENERATORS = {
         upsample_rates=[2, 4, 5, 3],
         upsample_kernels=[4, 8, 11, 7],
     ),
+    "source-filter": lambda: stirred(SourceFilter(channels=4, layers=2, rounds=2)),
     "light": lambda: HarmonicNoise(channels=8),
     "light-odd-hop": lambda: HarmonicNoise(
         MelSpec(22050, 1024, 1024, 275, 80, 0, 8000, log_base=10, power=2), channels=8, layers=1
     ),
 }
+
+
+def stirred(generator):
+    """As it is built, its network has no effect."""
+    torch.nn.init.normal_(generator.last.weight, std=0.05)
+    return generator
 
 
 def small_discriminator():

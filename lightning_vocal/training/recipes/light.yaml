@@ -30,7 +30,7 @@ model:
     discriminator_start_step: 1000000
     loss_weights: {stft: 20}
     max_grad_norm: {generator: 100}
-    mel_blur_prob: 0.6
+    mel_blur_prob: 0.5
     pitch_control_prob: 0.25
 
 data:

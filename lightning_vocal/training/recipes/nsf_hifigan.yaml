@@ -27,6 +27,8 @@ model:
       init_args:
         periods: [3, 5, 7, 11, 17, 23, 37]
         resolutions: [512, 1024, 2048]
+        normalize_input: true  # with these two it learns from the first hundred steps
+        initialization: kaiming
     generator_optimizer: &optimizer
       class_path: torch.optim.AdamW
       init_args: {lr: 2.0e-4, betas: [0.8, 0.99], weight_decay: 0.0}

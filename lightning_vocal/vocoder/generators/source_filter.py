@@ -102,7 +102,7 @@ class SourceFilter(Generator):
         with full_precision(f0):
             controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
             breath, shape, delay, lift, across, along, distrust, louder = controls
-            breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
+            breath = (self.breath + self._limited(2 * breath)).clamp(-8, 6).exp()
             gain = envelope + self._limited(shape) - (comb_mean + breath).log()
             noise = matcher.analyse(self._noise(phases[:, 1]))
             spectrum = self._filter(pulses, noise, breath, gain, outline + self._limited(delay))
