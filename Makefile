@@ -4,7 +4,7 @@ TORCH ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-kit gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/lightning-vocal demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -17,17 +17,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict --quiet
+
+# Run this one where there is a network, and take .gpu-kit along with the checkout.
+GPU_PYTHON ?= 3.12
+gpu-kit: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu_kit --python $(GPU_PYTHON)
 
 # Installs nothing: it runs in the GPU machine's own environment, which may be offline.
-# WEIGHTS is a folder with the segmentation model's model.onnx; without it, that is downloaded.
 REPORT ?= runs/gpu-check
+DEVICE ?= cuda
+ifdef WEIGHTS
 gpu-check: export LIGHTNING_VOCAL_WEIGHTS = $(abspath $(WEIGHTS))
-gpu-check: export LIGHTNING_VOCAL_REQUIRE_GPU = 1
-gpu-check: export LIGHTNING_VOCAL_REQUIRE_DATA = 1
+endif
 gpu-check:
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 -m gpu $$(grep -rlE 'mark\.gpu|kernel_device' tests --include 'test_*.py')
+	$(PYTHON) -m benchmarks.gpu_check --out $(REPORT) --device $(DEVICE) $(if $(ONLY),--only $(ONLY))
 	$(if $(SWEEP),$(PYTHON) -m benchmarks.tiles --out $(REPORT))
-	$(PYTHON) -m benchmarks.inference_gpu --out $(REPORT)
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

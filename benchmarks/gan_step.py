@@ -1,5 +1,6 @@
 """Time a training step under GANModule, ESPnet's GANTrainer, and the GAN loop of Lightning's docs.
 
+With --vocoder, it times SingingVocoder against a plain PyTorch loop with PyTorch's own weight norm instead.
 The networks, batch, losses and optimizers are the same, so the loops should end with the same weights.
 They take turns in short rounds, so that a slow spell of the machine falls on all of them.
 """
@@ -15,14 +16,13 @@ from functools import partial
 
 import lightning
 import torch
-from espnet2.train.distributed_utils import DistributedOption
-from espnet2.train.gan_trainer import GANTrainer, GANTrainerOptions
-from espnet2.train.reporter import Reporter
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_vocal import ESPnetGANModule, GANModule
-from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator
+from lightning_vocal.compat import hide_broken_mpi
+from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator, SingingVocoder
+from lightning_vocal.vocoder.layers import WeightNormed
 from lightning_vocal.vocoder.losses import feature_matching, least_squares
 
 ADAMW = partial(torch.optim.AdamW, lr=2e-4, betas=(0.8, 0.99))
@@ -130,6 +130,10 @@ def under_lightning(module, clock):
 
 
 def under_espnet(model, clock):
+    from espnet2.train.distributed_utils import DistributedOption
+    from espnet2.train.gan_trainer import GANTrainer, GANTrainerOptions
+    from espnet2.train.reporter import Reporter
+
     device = clock.batch["mel"].device
     options = dict.fromkeys((field.name for field in dataclasses.fields(GANTrainerOptions)), False)
     options |= {"accum_grad": 1, "grad_clip": -1, "log_interval": 1000, "ngpu": int(device.type == "cuda")}
@@ -142,6 +146,59 @@ def under_espnet(model, clock):
         )  # fmt: skip
 
 
+class TorchNormed(nn.Module):
+    """A `WeightNormed` layer's parameters, under `torch.nn.utils.parametrizations.weight_norm`."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.convolve, self.bias, self.weight = (
+            layer.convolve,
+            layer.bias,
+            nn.Parameter(layer.weight_v.detach()),
+        )
+        parts = nn.utils.parametrizations.weight_norm(self).parametrizations.weight
+        parts.original0, parts.original1 = layer.weight_g, layer.weight_v
+
+    def forward(self, x):
+        return self.convolve(x, self.weight, self.bias)
+
+
+def plain_loop(pair, clock):
+    """The usual loop, as HiFi-GAN has it: nothing is frozen, and real audio is scored with gradients."""
+    generator, discriminator = pair.to(clock.batch["mel"].device)
+    layers = {name: layer for name, layer in pair.named_modules() if isinstance(layer, WeightNormed)}
+    for name, layer in layers.items():
+        pair.set_submodule(name, TorchNormed(layer))
+    optimizers = [ADAMW(network.parameters()) for network in pair]
+    mel = dataclasses.replace(generator.mel_spec, f_max=generator.mel_spec.sample_rate / 2)
+
+    def step(optimizer, loss):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    torch.manual_seed(0)
+    for batch in clock:
+        real, fake = batch["audio"], generator(batch["mel"], batch["f0"])
+        step(
+            optimizers[1],
+            least_squares(discriminator(real), 1) + least_squares(discriminator(fake.detach()), 0),
+        )
+        maps, distance = discriminator(fake), (mel(fake) - mel(real)).abs().mean()
+        step(
+            optimizers[0],
+            45 * distance + least_squares(maps, 1) + 2 * feature_matching(maps, discriminator(real)),
+        )
+    for name, layer in layers.items():
+        pair.set_submodule(name, layer)
+
+
+def singing_vocoder(pair, clock):
+    clock.batch = clock.batch | {"audio": clock.batch["audio"][:, 0]}
+    under_lightning(SingingVocoder(*pair, **OPTIMIZERS), clock)
+
+
+VOCODER_LOOPS = {"SingingVocoder": singing_vocoder, "a plain loop": plain_loop}
 LOOPS = {
     "GANModule": lambda pair, clock: under_lightning(Ours(*pair, **OPTIMIZERS), clock),
     "ESPnetGANModule": lambda pair, clock: under_lightning(
@@ -156,9 +213,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--vocoder", action="store_true")
     for name, default in [("batch-size", 4), ("frames", 16), ("rounds", 8), ("steps", 5)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
+    loops = VOCODER_LOOPS if args.vocoder else LOOPS
+    hide_broken_mpi()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
 
@@ -171,11 +231,11 @@ def main():
         "mel": mel_spec(audio[:, 0]),
         "f0": audio.new_full((len(audio), args.frames), 220),
     }
-    seconds, trained = {name: [] for name in LOOPS}, {}
+    seconds, trained = {name: [] for name in loops}, {}
     for turn in range(args.rounds):
-        for name in [*LOOPS, *LOOPS][turn % len(LOOPS) :][: len(LOOPS)]:
+        for name in [*loops, *loops][turn % len(loops) :][: len(loops)]:
             copies, clock = copy.deepcopy(pair), Clock(batch, args.steps)
-            LOOPS[name](copies, clock)
+            loops[name](copies, clock)
             seconds[name] += clock.seconds()
             trained[name] = nn.utils.parameters_to_vector(copies.cpu().parameters())
 
@@ -187,7 +247,7 @@ def main():
     print(f"{'loop':22}{'median ms':>10}{'quartiles':>18}{'weights differ by':>20}")
     for name, times in seconds.items():
         low, median, high = (1000 * value for value in statistics.quantiles(times, n=4))
-        difference = (trained[name] - trained["GANModule"]).abs().max()
+        difference = (trained[name] - trained[next(iter(loops))]).abs().max()
         print(f"{name:22}{median:10.1f}{f'{low:.1f} to {high:.1f}':>18}{difference:20.1e}")
 
 

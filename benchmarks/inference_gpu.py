@@ -10,37 +10,42 @@ from itertools import product
 from unittest import mock
 
 import torch
-import triton
-from lightning_vocal.inference.powerset import speaker_activity
 from safetensors.torch import load_file
 
 from benchmarks.inference_inputs import EMBEDDING, markdown, output_folder, recording, segmentation, windows
 from benchmarks.plain_models import PyanNet, ResNet34
 from lightning_vocal.inference import Embedder, Segmenter
+from lightning_vocal.inference.backends import describe_machine
 from lightning_vocal.inference.precision import DTYPES, own_math
 from lightning_vocal.kernels.ops.conv2d import conv2d
 
-CUDA = torch.device("cuda", 0)
-BATCHES = (1, 32, 256)
+REHEARSAL = sys.argv[-1] == "cpu"  # as in `--device cpu`: the same steps, at toy sizes
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
+BATCHES = (1,) if REHEARSAL else (1, 32, 256)
+SPEAKERS = torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1.0]])
+
+
+def maths(model):
+    return ["fp32"] if REHEARSAL else model._MATHS
 
 
 def measure(model, inputs, repeats=9):
     """Median milliseconds of each step, by the wall clock, from pinned memory and back to the host."""
     steps = {
-        "upload ms": lambda xs: [x.to(CUDA, non_blocking=True) for x in xs],
+        "upload ms": lambda xs: [x.to(DEVICE, non_blocking=True) for x in xs],
         "compute ms": lambda xs: model(*xs),
         "download ms": lambda result: result.cpu(),
     }
-    inputs, times = [x.pin_memory() for x in inputs], {name: [] for name in steps}
-    for _ in range(2 + repeats):
+    inputs, times = [x if REHEARSAL else x.pin_memory() for x in inputs], {name: [] for name in steps}
+    for _ in range(1 if REHEARSAL else 2 + repeats):
         value = inputs
         for name, step in steps.items():
-            torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             start = time.perf_counter()
             value = step(value)
-            torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             times[name].append(1000 * (time.perf_counter() - start))
-    row = {name: statistics.median(values[2:]) for name, values in times.items()}
+    row = {name: statistics.median(values[-repeats:]) for name, values in times.items()}
     return row | {"windows/s": round(1000 * len(value) / sum(row.values()))}, value
 
 
@@ -66,14 +71,17 @@ def configurations(load, inputs, **choices):
             for batch in BATCHES:
                 torch.cuda.empty_cache()
                 row, result = measure(model, [x[:batch] for x in inputs], 9 if batch < 256 else 3)
-                free, total = torch.cuda.mem_get_info()
+                free, total = (0, 0) if REHEARSAL else torch.cuda.mem_get_info()
                 memory = {"process MB": (total - free) // 10**6, "buffers MB": model.retained_bytes // 10**6}
                 yield options | {"batch": batch} | row | errors(result, expected[:batch]) | memory
 
 
 def eager(module, math):
     def run(x):
-        with own_math(CUDA, math == "tf32"), torch.autocast("cuda", DTYPES[math], math in ("fp16", "bf16")):
+        with (
+            own_math(DEVICE, math == "tf32"),
+            torch.autocast(DEVICE.type, DTYPES[math], math in ("fp16", "bf16")),
+        ):
             return module(x)
 
     return run
@@ -98,12 +106,12 @@ def baselines(segmenter, embedder, audio, fbank):
         return measure(model, [x[:32]])[0]["compute ms"]
 
     plain = (
-        PyanNet(segmenter(backend="torch")._weights.tensors).to(CUDA),
-        ResNet34(load_file(EMBEDDING)).to(CUDA),
+        PyanNet(segmenter(backend="torch")._weights.tensors).to(DEVICE),
+        ResNet34(load_file(EMBEDDING)).to(DEVICE),
     )
     for load, module, x in zip([segmenter, embedder], plain, [audio, fbank], strict=True):
         model = load.func.__self__
-        for math in model._MATHS:
+        for math in maths(model):
             row = {"model": model.__name__, "math": math, "ours ms": compute(load(math=math), x)}
             torch.backends.cudnn.benchmark = True
             try:
@@ -123,12 +131,12 @@ def baselines(segmenter, embedder, audio, fbank):
 
 def hour(segmenter, embedder):
     """An hour at a 1 s step, from the host's memory through both models, three masks a window, and back."""
-    audio = recording(3600)
-    for math in Segmenter._MATHS:
+    audio = recording(11 if REHEARSAL else 3600)
+    for math in maths(Segmenter):
         with segmenter(math=math) as first, embedder(math=math) as second:
 
             def both(audio, first=first, second=second):
-                return second.slide(audio, speaker_activity(first.slide(audio)).mT)
+                return second.slide(audio, SPEAKERS.to(DEVICE)[first.slide(audio).argmax(-1)].mT)
 
             row, _ = measure(both, [audio], repeats=3 if math == "fp16" else 1)
             yield {"math": math, "seconds": sum(row[key] for key in row if key.endswith("ms")) / 1000} | row
@@ -136,26 +144,21 @@ def hour(segmenter, embedder):
 
 def main():
     out = output_folder(__doc__)
-    segmenter = partial(Segmenter.from_pretrained, segmentation(), device=CUDA)
-    embedder = partial(Embedder.from_pretrained, EMBEDDING, device=CUDA)
+    segmenter = partial(Segmenter.from_pretrained, segmentation(), device=DEVICE)
+    embedder = partial(Embedder.from_pretrained, EMBEDDING, device=DEVICE)
     audio = windows(BATCHES[-1])
     fbank = embedder(backend="torch").fbank(audio).cpu()
     masks = torch.rand(len(audio), 3, 589, generator=torch.Generator().manual_seed(0))
     common = {"backend": ("triton", "torch"), "cuda_graph": (True, False)}
-    versions = {
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "cudnn": torch.backends.cudnn.version(),
-    }
     tables = {
-        "Machine": [{"gpu": torch.cuda.get_device_name()} | versions],
+        "Machine": [describe_machine(DEVICE)],
         "An hour": hour(segmenter, embedder),
         # Before any other use of cuDNN at these shapes: PyTorch keeps the first algorithm that it chose.
         "Baselines": baselines(segmenter, embedder, audio, fbank),
         "Segmenter": configurations(
-            segmenter, [audio], math=Segmenter._MATHS, lstm=("persistent", "standard"), **common
+            segmenter, [audio], math=maths(Segmenter), lstm=("persistent", "standard"), **common
         ),
-        "Embedder": configurations(embedder, [fbank, masks], math=Embedder._MATHS, **common),
+        "Embedder": configurations(embedder, [fbank, masks], math=maths(Embedder), **common),
     }
     results, sections, failed = {title: [] for title in tables}, {}, []
     for title, rows in tables.items():

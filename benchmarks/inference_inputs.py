@@ -30,7 +30,7 @@ def windows(count):
 def output_folder(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
-    folder = parser.parse_args().out
+    folder = parser.parse_known_args()[0].out
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

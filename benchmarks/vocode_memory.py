@@ -15,9 +15,9 @@ import soundfile
 import torch
 
 from lightning_vocal.audio.synthetic import sing_phrase
-from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, export_vocoder
+from lightning_vocal.vocoder import NSFHiFiGAN, SourceFilter, export_vocoder
 
-GENERATORS = {"nsf": NSFHiFiGAN, "light": HarmonicNoise}
+GENERATORS = {"nsf": NSFHiFiGAN, "light": SourceFilter}
 
 
 def main():

@@ -10,6 +10,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so set before any import of one
 
 
+def pytest_configure():
+    from lightning_vocal.compat import hide_broken_mpi
+
+    hide_broken_mpi()
+
+
 def unavailable(reason, required_by):
     """Skip a test that lacks something, or fail it where the variable `required_by` is 1."""
     if os.environ.get(required_by) == "1":

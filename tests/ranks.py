@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from lightning_vocal.compat import hide_broken_mpi
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["pytest", "lightning.pytorch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
@@ -63,6 +65,7 @@ def run_ranks(function, world_size, *args, nodes=1, timeout=300):
 
 def _work(writer, environment, timeout, function, args):
     os.environ.update(environment)
+    hide_broken_mpi()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:

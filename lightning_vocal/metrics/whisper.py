@@ -1,6 +1,7 @@
 """Whisper, through transformers: a transcript and the encoder's frames for sounds of any length."""
 
 from collections.abc import Iterator, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -76,7 +77,11 @@ class Whisper:
             limits = [_BASE_TOKENS + _TOKENS_A_SECOND * length // _RATE for length in samples]
             rows = self._decode(encoded, [self._prompt(codes[owner]) for owner in owners], limits)
             for owner, row in zip(owners, rows, strict=True):
-                texts[owner].append(self._processor.tokenizer.decode(row, skip_special_tokens=True).strip())
+                texts[owner].append(
+                    self._processor.tokenizer.decode(
+                        row, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                    ).strip()
+                )
         return [(str(codes[owner]), " ".join(filter(None, parts))) for owner, parts in enumerate(texts)]
 
     def _encode(self, sounds: Sequence[Sound]) -> Iterator[tuple[Sequence[int], list[int], Tensor]]:
@@ -111,18 +116,20 @@ class Whisper:
         """Greedy decoding. `generate` would encode again, and has one limit for the whole batch."""
         settings, end = self._settings, self._processor.tokenizer.eos_token_id
         banned = torch.zeros(self._model.config.vocab_size)
-        banned[settings.suppress_tokens or []] = banned[
-            end + 1 :
-        ] = -torch.inf  # past the end: special tokens
+        banned[settings.suppress_tokens or []] = -torch.inf
+        banned[end + 1 :] = -torch.inf  # the special tokens
         banned, tokens = banned.to(self._device), torch.tensor(prompts, device=self._device)
         room = self._model.config.max_target_positions - len(prompts[0])
         rows: list[list[int]] = [[] for _ in prompts]
         running, cache = set(range(len(rows))), None
+        name = (
+            "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+        )  # renamed
         for step in range(room):
             output: Any = self._model(
-                encoder_outputs=(encoded,), decoder_input_ids=tokens, past_key_values=cache, use_cache=True
+                encoder_outputs=(encoded,), decoder_input_ids=tokens, use_cache=True, **{name: cache}
             )
-            logits, cache = output.logits[:, -1] + banned, output.past_key_values
+            logits, cache = output.logits[:, -1] + banned, output[name]
             if step == 0:
                 logits[:, settings.begin_suppress_tokens or []] = -torch.inf
             tokens = logits.argmax(1, keepdim=True)

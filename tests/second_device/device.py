@@ -93,7 +93,8 @@ class SecondTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op.has_kernel_for_dispatch_key(COMPOSITE):  # only in inference mode does one get here whole
+        # Only in inference mode does a composite get here whole. Some have a kernel in Python alone.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE):
             return op._op_dk(COMPOSITE, *args, **kwargs)
         _require_one_device(op, args, kwargs)
         if _syncs(op, args, kwargs):

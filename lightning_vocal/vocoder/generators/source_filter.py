@@ -102,23 +102,20 @@ class SourceFilter(Generator):
         with full_precision(f0):
             controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
             breath, shape, delay, lift, across, along, distrust, louder = controls
-            breath = (self.breath + self._limited(2 * breath)).clamp(-8, 6).exp()
-            gain = envelope + self._limited(shape) - (comb_mean + breath).log()
+            breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
+            gain = envelope + shape - (comb_mean + breath).log()
             noise = matcher.analyse(self._noise(phases[:, 1]))
-            spectrum = self._filter(pulses, noise, breath, gain, outline + self._limited(delay))
+            spectrum = self._filter(pulses, noise, breath, gain, outline + delay)
             change = (
                 lift - across * bends[0] - along * bends[1] + distrust * (matcher.levels(spectrum) - given)
             )
-            target = given + self._limited(change)
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
             loudness = matcher.loudness(given) + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05)
-            target = target + loudness - matcher.loudness(target)
+            change = change + loudness - matcher.loudness(given + change)
+            target = given + self.reach * (change / self.reach).tanh()
             signal = matcher.match(spectrum, target, self.rounds)
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
-
-    def _limited(self, change: Tensor) -> Tensor:
-        return self.reach * (change / self.reach).tanh()
 
     def _features(
         self,
