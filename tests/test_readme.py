@@ -19,19 +19,20 @@ def test_the_snippets_run():
 
 def test_the_commands_run(segmentation_onnx):
     write_tones("songs", 3, 1.0)
-    Path("examples").symlink_to(ROOT / "examples")
     extra = {
         "fit": ["--trainer.max_steps", "2", "--data.batches_per_epoch", "2"],
         "segment": ["--weights", str(segmentation_onnx)],
     }
-    for line in snippets("README.md", "sh")[-1].splitlines():
+    for line in snippets("README.md", "sh")[1].splitlines():
         _, command, *arguments = shlex.split(line)
         main([command, *arguments, *extra.get(command, [])])
     assert len(list(csv.DictReader(Path("report/scores.csv").read_text("utf-8").splitlines()))) == 3
     assert len(list(Path("phrases").rglob("*.rttm"))) == 3
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.name
+)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

@@ -1,6 +1,8 @@
 """The tutorials and the architecture page, run as a reader would run them."""
 
 import os
+import shlex
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -8,7 +10,7 @@ import torch
 
 from lightning_vocal.cli import main
 from tests.manual import ROOT, snippets
-from tests.vocoder.recordings import write_tones
+from tests.vocoder.recordings import write_tone, write_tones
 
 
 def run(page):
@@ -25,6 +27,36 @@ def test_adding_validation():
     assert 0 < names["scores"]["val/level_error_db"] < 1
     written = sorted(path.name for path in Path("clips/step_48").iterdir())
     assert written == [*(f"midi_{pitch}.wav" for pitch in range(49, 72, 4)), "scores.csv"]
+
+
+def run_commands(page, **more):
+    for line in "".join(snippets(f"docs/{page}.md", "sh")).splitlines():
+        _, command, *arguments = shlex.split(line)
+        main([command, *arguments, *more.get(command, "").split()])
+
+
+@mock.patch.dict(os.environ)  # seed_everything writes to it
+def test_from_songs_to_a_package_for_openutau():
+    write_tones("songs", 3)
+    write_tones("new_songs", 1)
+    small = "--model.generator.rounds 1 --model.generator.layers 1"
+    run_commands("tutorials/vocoder", fit=f"--trainer.max_steps 2 --data.batches_per_epoch 2 {small}")
+    assert b"pitch_controllable: true" in zipfile.ZipFile("my_vocoder.oudep").read("vocoder.yaml")
+    assert Path("report/report.html").exists() and Path("higher/0.wav").exists()
+
+
+def test_from_folders_to_a_latex_table(whisper):
+    for index, name in enumerate(snippets("docs/tutorials/results.md", "text")[0].split()):
+        write_tone(name, 200 + index // 3 * 10 + 20 * name.startswith("baseline"), 0.3)
+    Path("items.csv").write_text(snippets("docs/tutorials/results.md", "csv")[0], "utf-8")
+    run_commands("tutorials/results", compare=f"--whisper {whisper}")
+    table = Path("results/table.tex").read_text()
+    assert r"Ours & \textbf{0.000}" in table and "(reference)" in table
+
+
+def test_the_recipes_page_shows_the_examples_that_are_tested():
+    for name, snippet in zip(("vits2", "codec", "lazy_r1"), snippets("docs/recipes.md"), strict=True):
+        assert snippet in (ROOT / f"examples/recipes/{name}.py").read_text("utf-8")
 
 
 def test_porting_a_gan():

@@ -36,7 +36,6 @@ def items(count):
     return 0.3 * torch.randn(count, 1, 256)
 
 
-# --8<-- [start:module]
 class BalancedCodec(GANModule):
     def __init__(self, *networks, **options):
         super().__init__(*networks, **options)
@@ -83,9 +82,6 @@ def build():
         loss_weights=dict.fromkeys(SHARES, 0),  # logged, and trained through "balanced" alone
         max_grad_norm={"generator": 10, "discriminator": 0.1},
     )
-
-
-# --8<-- [end:module]
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ def items(count):
     return 0.3 * torch.randn(count, 1, 256)
 
 
-# --8<-- [start:module]
 class LazyR1(GANModule):
     def generate(self, batch):
         return self.generator(torch.randn_like(batch))
@@ -52,9 +51,6 @@ def build():
         discriminator_optimizer=optimizer,
         loss_weights={"r1": GAMMA / 2 * EVERY},  # it makes up for the steps without it
     )
-
-
-# --8<-- [end:module]
 
 
 if __name__ == "__main__":

@@ -53,7 +53,6 @@ def items(count):
         }
 
 
-# --8<-- [start:module]
 class VITS2(GANModule):
     def generate(self, batch):
         return self.generator(batch)  # any nest of tensors will do
@@ -94,9 +93,6 @@ def build():
         loss_weights={"mel": 45, "features": 2},
         max_grad_norm={"discriminator.duration": 0.5},
     )
-
-
-# --8<-- [end:module]
 
 
 if __name__ == "__main__":

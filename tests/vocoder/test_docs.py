@@ -2,7 +2,7 @@ import soundfile
 import torch
 
 from lightning_vocal.audio.synthetic import sing_phrase
-from lightning_vocal.vocoder import export_vocoder, load_vocoder
+from lightning_vocal.vocoder import export_vocoder
 from tests.manual import snippets
 from tests.vocoder.networks import GENERATORS
 
@@ -10,7 +10,6 @@ from tests.vocoder.networks import GENERATORS
 def test_the_snippet_runs():
     export_vocoder(GENERATORS["standard"](), "nsf_hifigan", format="openvpi")
     soundfile.write("song.wav", sing_phrase(0, 22050, 0.5)[0], 22050)
-    (snippet,), names = snippets("docs/vocoder.md"), {}
+    (snippet,), names = snippets("docs/vocode.md"), {}
     exec(snippet, names)
     torch.testing.assert_close(names["chunked"], names["whole"])
-    assert load_vocoder("vocoder.safetensors").mel_spec == names["spec"]

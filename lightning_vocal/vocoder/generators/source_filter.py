@@ -18,7 +18,7 @@ _NARROWEST_HERTZ, _WIDTHS = 60.0, 7  # of the envelope's smoothing, an octave ap
 _BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, rising by 12 dB an octave from here
 # How far the network may move a level, in nepers. Above the mel's top it would otherwise learn the cut-off
 # of whichever codec a recording went through, and give it to singers who sound alike.
-_REACH, _REACH_ABOVE = 10.0, 0.35
+_REACH, _REACH_ABOVE = 100.0, 0.35
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
 _FEATURES, _CONTROLS = 13, 8
 
@@ -111,11 +111,14 @@ class SourceFilter(Generator):
             )
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
             loudness = matcher.loudness(given) + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05)
-            change = change + loudness - matcher.loudness(given + change)
-            target = given + self.reach * (change / self.reach).tanh()
+            change = change + loudness - matcher.loudness(given + self._limited(change))
+            target = given + self._limited(change)
             signal = matcher.match(spectrum, target, self.rounds)
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
+
+    def _limited(self, change: Tensor) -> Tensor:
+        return self.reach * (change / self.reach).tanh()
 
     def _features(
         self,
