@@ -27,7 +27,7 @@ def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
     """
     rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, *([row.get(key) for key in columns] for row in rows)]
+    lines: list[Iterable[object]] = [columns, *([row.get(key) for key in columns] for row in rows)]
     text = "".join((",".join(map(_cell, line)) or '""') + "\r\n" for line in lines)
     return text if text.isascii() else f"\ufeff{text}"
 

@@ -110,7 +110,7 @@ def _open_compressed(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
 
     def read() -> Iterator[np.ndarray]:
         done, end = 0, 0.0
-        frames = chain([first], rest)
+        frames: Iterator[Any] = chain([first], rest)
         # Joined files may differ in rate or channels, and a resampler takes one kind of frame.
         for _, alike in groupby(frames, lambda each: (each.sample_rate, each.layout.name, each.format.name)):
             converter = av.AudioResampler("fltp", rate=rate, frame_size=1 << 14)

@@ -80,7 +80,7 @@ def _may_be_a_file(text: str, source: Path, suffixes: Collection[str]) -> bool:
 
 
 def _exists(text: str, source: Path) -> bool:
-    return any(map(os.path.exists, (source.parent / text, text)))  # unlike Path's, it never raises
+    return os.path.exists(source.parent / text) or os.path.exists(text)  # noqa: PTH110 (Path's can raise)
 
 
 def _no_path(where: str, line: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +48,7 @@ class Periodicity:
         self.lag_rate = self._n_lags * self._bin_hertz
         self._span = slice(int(self.lag_rate / f_max) - 1, math.ceil(self.lag_rate / f_min) + 2)
 
-        like = {"dtype": torch.float32, "device": device}
+        like: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self.lags = torch.arange(self._span.start, self._span.stop, **like)
         kept = min(int(bins), self._n_fft // 2) // 2 * 2
         self._fade = (torch.arange(kept, **like) * (math.pi / 2 / bins)).cos().square()
@@ -79,7 +80,7 @@ class Periodicity:
         weight = self._fade[::2] / (noise + level / noise.shape[-1] + _TINY)
         residual = _RESIDUAL_NOISE * 4 / self._n_lags * (noise * weight).sum(-1, keepdim=True) + _TINY
         near = round(_FILTER_SECONDS / self._hop_seconds)
-        periodicity = 0
+        periodicity: Any = 0
         for shrink, power in zip((1, 2), powers, strict=True):
             smooth = running(_mean, running(_mean, power, near, near), 1, 1, dim=-1)
             n, w = (x.repeat_interleave(2, -1) if shrink == 1 else x for x in (noise, weight))

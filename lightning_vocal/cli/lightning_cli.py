@@ -55,38 +55,33 @@ def run(
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
     except ValueError as error:  # Lightning checks this one setting late, and with no type of its own
-        raise (
-            UsageError(str(error).strip()) if "`val_check_interval`" in str(error) else error
-        ) from error.__cause__
+        if "`val_check_interval`" not in str(error):
+            raise
+        raise UsageError(str(error).strip()) from error
     except SIGTERMException:
         raise SystemExit(TERMINATED) from None
     except SystemExit as stop:  # the Trainer turns Ctrl-C into an exit with 1
-        raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _prepare_fit(cli: "_CLI", stack: ExitStack, homes: list[Path], resume: bool, overwrite: bool) -> Any:
-    """Lock the run's folder, and return the checkpoint to start from. Every rank comes to the same one."""
+    """Lock the run's folder, add the callbacks that keep it, and return the checkpoint to start from."""
     trainer: Any = cli.trainer
-    config, plan, run = cli.config, Plan(cli.config.ckpt_path), None
+    named, safe = cli.config.ckpt_path, cli.config.weights_only is not False
+    if cli.config.trainer.fast_dev_run:  # it writes nothing
+        return (resume and cli.folder and RunFolder(cli.folder, homes).current(safe)) or named
+    plan, run = Plan(named), None
     if root := cli.folder or (homes[-1] if homes and trainer.checkpoint_callbacks else None):
-        if trainer.is_global_zero and not config.trainer.fast_dev_run:
+        if trainer.is_global_zero:
             stack.enter_context(locked(root))
         run = RunFolder(root, homes)
-        if resume or not config.trainer.fast_dev_run:
-            texts = [
-                value for key, value in config.items() if key.startswith("model.") and isinstance(value, str)
-            ]
-            inputs = [Path(os.path.realpath(os.path.expanduser(text))) for text in texts if text]  # noqa: PTH111
-            plan = plan_fit(
-                run, config.ckpt_path, inputs, resume, overwrite, config.weights_only is not False
-            )
-    if not config.trainer.fast_dev_run:
-        if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
-            trainer.strategy.checkpoint_io.run = run
-        trainer.callbacks += [
-            OpenRun(cli.dump(), cli.folder, run, plan),
-            SaveOnSigterm(run and run.homes[-1]),
-        ]
+        plan = plan_fit(run, named, cli.model_paths(), resume, overwrite, safe)
+    if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+        trainer.strategy.checkpoint_io.run = run
+    trainer.callbacks.append(OpenRun(cli.dump(), cli.folder, run, plan))
+    trainer.callbacks.append(SaveOnSigterm(run.homes[-1] if run else None))
     return plan.start
 
 
@@ -153,6 +148,12 @@ class _CLI(LightningCLI):
             return super().instantiate_trainer(**kwargs)
         except (ValueError, TypeError) as error:  # the Trainer's constructor only checks its settings
             raise UsageError(str(error)) from error
+
+    def model_paths(self) -> list[Path]:
+        """The files and folders that the model's settings name, such as a `warm_start`."""
+        values = (value for key, value in self.config.items() if key.startswith("model."))
+        texts = (os.path.expanduser(value) for value in values if isinstance(value, str | Path))  # noqa: PTH111
+        return [Path(text).resolve() for text in filter(os.path.exists, texts)]
 
     def dump(self) -> str:
         """The whole config, without what holds for this start only."""

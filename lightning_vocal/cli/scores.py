@@ -48,7 +48,10 @@ def score(
     names = " ".join(metrics).lower().replace(",", " ").split()
     known = bool(names) and set(names) <= {*METRIC_NAMES, "none"}
     check_flag(known, f"--metrics takes any of {', '.join(METRIC_NAMES)} or none, not {names}")
-    wanted = [*(name for name in names if name != "none"), *(_read_metrics(config) if config else [])]
+    wanted: list[str | ClipMetric] = [
+        *(name for name in names if name != "none"),
+        *(_read_metrics(config) if config else []),
+    ]
     check_flag(bool(wanted), "--metrics none needs a -c file of metrics")
     options |= pitch_options(tracker, f0_range)
     return compare(systems, metrics=wanted, device=choose_device(device), **options).summary

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import track
@@ -70,7 +70,7 @@ def segment(
     segmenter = Segmenter.from_pretrained(
         weights or SEGMENTER_SOURCE, device=choose_device(device), math=math, cuda_graph=False
     )
-    limits = {"min_seconds": min_seconds, "max_seconds": max_seconds, "min_pause": min_pause}
+    limits: dict[str, Any] = {"min_seconds": min_seconds, "max_seconds": max_seconds, "min_pause": min_pause}
     console, failures, found = Console(stderr=True), Failures(), list[Phrase]()
     for recording in track(
         recordings, "Segmenting", console=console, transient=True, disable=not console.is_terminal

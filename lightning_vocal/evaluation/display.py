@@ -129,7 +129,7 @@ def _marks(summary: dict[str, Any], key: str) -> dict[str, str]:
     if higher is None or None in means.values() or len(means) < 2:
         return {}
     top = (max if higher else min)(means.values())
-    best, marks = [system for system, mean in means.items() if mean == top], {}
+    best, marks = [system for system, mean in means.items() if mean == top], dict[str, str]()
     for pair in summary["pairs"]:
         if (
             pair["score"] == key

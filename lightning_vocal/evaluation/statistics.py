@@ -48,14 +48,16 @@ def estimate(
     means, resampled = totals.sum(1) / weights.sum(1), _bootstrap(totals, weights)
     pairs = list(combinations(range(len(names)), 2))
     shares = totals / weights.sum(1, keepdims=True)
-    tested = holm([_paired_p(shares[a], shares[b]) for a, b in pairs]) if resampled.size else None
+    tested: Sequence[float | None] = [None] * len(pairs)
+    if resampled.size:
+        tested = holm([_paired_p(shares[a], shares[b]) for a, b in pairs])
     summary = {
         name: Mean(mean=float(mean), count=count, interval=_interval(draws))
         for name, mean, draws in zip(names, means, resampled, strict=True)
     }
     return summary, [
         Difference(names[a], names[b], float(means[a] - means[b]), _interval(resampled[a] - resampled[b]), p)
-        for (a, b), p in zip(pairs, tested or [None] * len(pairs), strict=True)  # type: ignore[arg-type]
+        for (a, b), p in zip(pairs, tested, strict=True)
     ]
 
 

@@ -32,9 +32,7 @@ class Optimization:
         if make_scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise UsageError(f"{name}_scheduler must return a scheduler of the optimizer that it is given.")
         self._counts: Counter[str] = Counter()  # of each interval, so that a new schedule finds its place
-        self._settings = settings.describe(
-            self.optimizer.param_groups, self.scheduler and self.scheduler.state_dict()
-        ) | {
+        self._settings = settings.describe(self.optimizer.param_groups, self._schedule_state()) | {
             "optimizer": type(self.optimizer).__name__,
             "scheduler": self.scheduler and type(self.scheduler).__name__,
             "scheduler_interval": self.interval if self.scheduler and not self.plateau else None,
@@ -94,6 +92,9 @@ class Optimization:
             group |= {key: own[key] for key in settings.IMPLEMENTATION & own.keys()}
         return state, schedule if self.scheduler else None
 
+    def _schedule_state(self) -> dict[str, Any] | None:
+        return self.scheduler.state_dict() if self.scheduler else None
+
     def _keep_settings(self, before: Mapping[str, Any], changed: list[str]) -> None:
         self._settings = self._settings | dict(before)
         if "scheduler" in changed:  # the checkpoint's cannot be built again from its state
@@ -118,7 +119,7 @@ class Optimization:
         if self.scheduler and not self.plateau:
             for _ in range(self._counts[self.interval]):
                 step_scheduler(self.scheduler)
-        new, new_schedule = self.optimizer.state_dict(), self.scheduler and self.scheduler.state_dict()
+        new, new_schedule = self.optimizer.state_dict(), self._schedule_state()
         if self._takes_moments(state, changed):
             index_of = {parameter: index for index, parameter in enumerate(self._order)}
             new["state"] = {

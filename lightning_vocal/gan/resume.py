@@ -99,7 +99,8 @@ class ResumeState(ModuleCallback):
         states = checkpoint["optimizer_states"]
         schedules = _by_network(checkpoint["lr_schedulers"], records, states, ours)
         settled = [
-            each.resume(*saved, mode) for each, *saved in zip(ours, records, states, schedules, strict=True)
+            each.resume(record, state, schedule, mode)
+            for each, record, state, schedule in zip(ours, records, states, schedules, strict=True)
         ]
         checkpoint["optimizer_states"] = [state for state, _ in settled]
         checkpoint["lr_schedulers"] = [schedule for _, schedule in settled if schedule is not None]

@@ -24,7 +24,7 @@ def group_key(option: str, index: int) -> str:
 
 def describe(groups: Sequence[Mapping[str, Any]], schedule: Mapping[str, Any] | None) -> dict[str, Any]:
     """The settings in an optimizer's groups and its scheduler's state, by the names that a message gives."""
-    found = {}
+    found: dict[str, Any] = {}
     for index, group in enumerate(groups):
         options = {**group, "lr": group.get("initial_lr", group["lr"])}
         left_out = IMPLEMENTATION | {"params", "param_names", "initial_lr"}
@@ -58,7 +58,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterabl
 
 
 def _schedule_settings(schedule: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in schedule.items():
         if key == "_schedulers":  # of SequentialLR and ChainedScheduler
             for index, inner in enumerate(value):

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_vocal.audio import (
     F0_RANGE,
     AudioReader,
+    Read,
     Recording,
     Tracker,
     check_tracker,
@@ -68,6 +69,7 @@ def find_phrases(
     require("max_seconds", max_seconds, fits, "from 0.1 to 86400, and at least twice min_seconds")
     step_samples(step_seconds)
     check_tracker(tracker, f0_range)
+    read: Read
     with ExitStack() as stack:
         if isinstance(audio, str | os.PathLike | Recording):
             require("sample_rate", sample_rate, sample_rate is None, "left out for a file")

@@ -67,9 +67,12 @@ class LyricsError(ModelMetric):
         references = self._transcribe_references(whisper, chosen, languages)
         languages |= {index: language for index, (language, _) in references.items()}
         sounds = [(clip.audio, clip.sample_rate) for clip in chosen.values()]
+        heard = whisper.transcribe(sounds, list(languages.values()))
         rows = {
-            index: _row(chosen[index].lyrics, *heard, references[index][1] if index in references else None)
-            for index, heard in zip(chosen, whisper.transcribe(sounds, list(languages.values())), strict=True)
+            index: _row(
+                chosen[index].lyrics, language, text, references[index][1] if index in references else None
+            )
+            for index, (language, text) in zip(chosen, heard, strict=True)
         }
         return [rows.get(index, {}) for index in range(len(clips))]
 
