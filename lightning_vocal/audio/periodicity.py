@@ -12,10 +12,8 @@ REACH_SECONDS = 2.0  # how far to each side of a frame its noise is looked for
 
 _PERIODS_PER_WINDOW = 3  # of the lowest pitch, in the long window
 _TOP_HERTZ = 5000.0  # the spectrum fades out towards it; higher harmonics are too unsteady to help
-_NOISE_SECONDS, _NOISE_HERTZ = (
-    0.08,
-    70.0,
-)  # to each side: power is averaged over the first, least in the second
+_NOISE_SECONDS = 0.08  # to each side: power is averaged over this
+_NOISE_HERTZ = 70.0  # to each side: the least power is looked for within this
 _NOISE_BIAS = 6.0  # the least of so many averages lies far under the noise's peaks
 _RESIDUAL_NOISE = 0.03  # what passes the filter by chance is narrow, and would look periodic by itself
 _FILTER_SECONDS = 0.02  # to each side: the filter follows the power averaged over this

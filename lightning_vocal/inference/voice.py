@@ -21,11 +21,8 @@ _SILENCE_DB = -120.0
 # Times are in seconds.
 _SHORTEST_NOTE = 0.08
 _FLOOR_REACH, _FLOOR_SPAN = 5.0, 0.1  # the floor is the quietest span within this reach
-_OVER_FLOOR_DB, _UNDER_VOICE_DB, _VOICE_REACH = (
-    6.0,
-    45.0,
-    0.5,
-)  # between these, a sound can be part of a phrase
+_OVER_FLOOR_DB, _UNDER_VOICE_DB = 6.0, 45.0  # between these, a sound can be part of a phrase
+_VOICE_REACH = 0.5
 _ONSET, _RELEASE = 0.3, 0.1  # how long before and after a voice such a sound is
 _LEAD, _TRAIL = 0.1, 0.03  # kept around a note however quiet: a stop consonant begins in silence
 _HUM_HERTZ, _HUM_TOLERANCE, _HUM_SPAN = (50.0, 60.0, 100.0, 120.0, 150.0, 180.0), 0.01, 0.5

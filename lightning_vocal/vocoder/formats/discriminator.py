@@ -14,9 +14,7 @@ from lightning_vocal.checkpoints import uncompiled
 from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.vocoder.discriminators import SingingDiscriminator
 from lightning_vocal.vocoder.formats.openvpi import with_old_names
-from lightning_vocal.vocoder.formats.storage import StrPath, load_checked
-from lightning_vocal.vocoder.formats.storage import deserialize as deserialize
-from lightning_vocal.vocoder.formats.storage import find_weights as find_weights
+from lightning_vocal.vocoder.formats.storage import StrPath, deserialize, find_weights, load_checked
 
 DISCRIMINATOR_KEY = "lightning_vocal.discriminator"  # in a checkpoint
 FORMAT_VERSION = 1
