@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio.f0 import Tracker, frame_pitch
+from lightning_vocal.audio.f0 import Tracker, estimate_pitch
 from lightning_vocal.audio.mel import MelSpec
 from lightning_vocal.audio.pitch import CONTEXT_SECONDS
 
@@ -63,11 +63,12 @@ def stream_pitch(
     read: Read, spec: MelSpec, f0_range: tuple[float, float], tracker: Tracker
 ) -> tuple[Tensor, int]:
     """`frame_pitch` of a whole recording, and its number of samples."""
-    block, context = (
-        math.ceil(seconds * spec.sample_rate / spec.hop_length)
-        for seconds in (_PITCH_BLOCK_SECONDS, CONTEXT_SECONDS)
-    )
-    pitch = Framewise(
-        read, spec.hop_length, lambda audio: frame_pitch(audio, spec, f0_range, tracker), context
-    )
-    return pitch.whole(block), pitch.samples
+    rate, hop = spec.sample_rate, spec.hop_length
+
+    def analyse(audio: Tensor) -> Tensor:
+        # The last sample would start a frame that the recording lacks, which could move its neighbours.
+        f0 = estimate_pitch(audio[:-1], rate, hop / rate, tracker=tracker, f0_range=f0_range)
+        return F.pad(f0, (0, len(audio) // hop - len(f0)))
+
+    pitch = Framewise(read, hop, analyse, math.ceil(CONTEXT_SECONDS * rate / hop))
+    return pitch.whole(math.ceil(_PITCH_BLOCK_SECONDS * rate / hop)), pitch.samples

@@ -87,10 +87,8 @@ def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Recording]:
 
 
 def _in_kaldi_files(source: Path, distinct: bool) -> list[Recording]:
-    scp, segments = (
-        source.with_name("wav.scp") if source.name == "segments" else source,
-        source.with_name("segments"),
-    )
+    scp = source.with_name("wav.scp") if source.name == "segments" else source
+    segments = source.with_name("segments")
     if scp.name.lower() == "wav.scp" and segments.is_file():
         return [Recording(*row) for row in read_segments(segments, dict(read_scp(scp, distinct=True)))]
     return [Recording(*row) for row in read_scp(scp, distinct)]

@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = ArgumentParser(
         prog="lightning-vocal",
+        usage="%(prog)s COMMAND ...",
         description="Train, listen to and score singing-voice models.",
         epilog="`lightning-vocal COMMAND --help` describes a command.",
         version=version("lightning-vocal"),

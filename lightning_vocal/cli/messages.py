@@ -21,9 +21,8 @@ def plain_messages(command: str) -> Iterator[None]:
     def warning_line(message: Warning | str, *_: Any, **__: Any) -> str:
         return f"Warning: {printable(str(message))}\n"
 
-    def thread_failed(
-        failure: Any,
-    ) -> None:  # as a logger's does on a full disk; the main thread hears of it too
+    def thread_failed(failure: Any) -> None:
+        """A logger's thread fails on a full disk, and the main thread hears of that too."""
         if not isinstance(failure.exc_value, OSError):
             hook(failure)
 

@@ -113,15 +113,14 @@ def compare(
     if not scorer.scored:
         causes = [f"{entry.name} ({entry.reason}): {entry.detail}" for entry in skipped[::-1][:_CAUSES_SHOWN]]
         raise UsageError("\n  ".join(["No pair could be scored.", *causes]))
+    tracker_name = getattr(tracker, "__name__", type(tracker).__name__) if callable(tracker) else tracker
     summary = {
         "format_version": FORMAT_VERSION,
         "lightning_vocal": version("lightning-vocal"),
         "reference": sources.get(None),
         "items": items and os.fspath(items),
         **vars(settings),
-        "tracker": tracker
-        if isinstance(tracker, str)
-        else getattr(tracker, "__name__", type(tracker).__name__),
+        "tracker": tracker_name or "builtin",
         "f0_range": list(f0_range),
     } | summarize(scorer, paths, expected, skipped)
     summary["remarks"] = remarks(summary, scorer.scored)

@@ -37,9 +37,8 @@ def write_evaluation(
 ) -> None:
     by_name = {each.pair.name: each for each in scored}
     names = worst_first({row["name"]: row for row in rows}, summary["higher_is_better"])[:worst]
-    write_text(
-        out / "summary.json", json.dumps(summary, indent=2) + "\n"
-    )  # first: it marks the folder as ours
+    # The summary goes first, because it marks the folder as ours.
+    write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     write_csv(out / "scores.csv", rows)
     clips = (clip for _, clips in _read_again([by_name[name] for name in names]) for clip in clips.values())
     write_text(out / "report.html", evaluation_page(summary, rows, clips, drawing))

@@ -39,9 +39,7 @@ def infer(
 ) -> dict[str, Any]:
     """As much as the states tell, for a checkpoint that holds no settings: an older one, or ESPnet's."""
     found = describe(groups, schedule)
-    if (
-        schedule is not None and "initial_lr" not in groups[0]
-    ):  # a plateau has cut the rates by who knows what
+    if schedule is not None and "initial_lr" not in groups[0]:  # a plateau has cut the rates since
         found = {key: value for key, value in found.items() if not key.startswith(_SHOWN_AS["lr"])}
     if "max_momentum" in groups[0]:  # a cyclic schedule moves these too
         found = {key: value for key, value in found.items() if not key.startswith(("betas", "momentum"))}

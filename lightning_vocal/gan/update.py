@@ -86,17 +86,14 @@ class NetworkUpdate:
     def step(self) -> Report:
         """Unscale, call the hook, clip, and step unless something is not finite."""
         self._refuse_thawed()
-        optimizer, scaler = (
-            self.optimization.optimizer,
-            getattr(self._trainer.precision_plugin, "scaler", None),
-        )
+        optimizer = self.optimization.optimizer
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         with self.timed("step"), torch.autocast(self._device.type, enabled=False):
             self._settle_foreign_gradients(scaler)
             if scaler is not None:
                 scaler.unscale_(optimizer)
-            if hooked := has_optimizer_hook(
-                self._trainer
-            ):  # it must see the true gradient: worth a collective
+            # A hook must see the true gradient, which is worth a collective.
+            if hooked := has_optimizer_hook(self._trainer):
                 weight = self._sum_over_ranks(sum(weight for _, weight in self._batches))
                 if (factor := self._correction(weight)) != 1:
                     scale_each(gradients(self.clipped), factor)

@@ -122,9 +122,8 @@ class Whisper:
         room = self._model.config.max_target_positions - len(prompts[0])
         rows: list[list[int]] = [[] for _ in prompts]
         running, cache = set(range(len(rows))), None
-        name = (
-            "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
-        )  # renamed
+        # The argument's name depends on the version of transformers.
+        name = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
         for step in range(room):
             output: Any = self._model(
                 encoder_outputs=(encoded,), decoder_input_ids=tokens, use_cache=True, **{name: cache}

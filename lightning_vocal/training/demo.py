@@ -94,7 +94,7 @@ def train_demo(
             max_steps=steps,
             limit_val_batches=_MAX_CLIPS,
             num_sanity_val_steps=0,
-            log_every_n_steps=min(10, steps),
+            log_every_n_steps=max(1, min(10, steps // _ADVERSARIAL_DIVISOR)),
             logger=TensorBoardLogger(out, name="logs", version="", default_hp_metric=False),
             callbacks=[validation, display],
             enable_checkpointing=False,

@@ -15,6 +15,7 @@ from lightning_vocal.vocoder.layers import WeightNormed
 _SLOPE = 0.1
 _QUIETEST_RMS = 1e-3  # `normalize_input` leaves what is quieter than -60 dBFS quiet
 _SPECTROGRAM_RMS = 0.1  # where it puts the level for the spectrograms, whose logarithm has a knee
+_SCORE_GAIN = 4.0  # over the root of the number of features that a score reads
 _SCALE_LAYERS = (  # kernel, stride and groups
     (15, 1, 1), (41, 2, 4), (41, 2, 16), (41, 4, 16), (41, 4, 16), (41, 1, 16), (5, 1, 1),
 )  # fmt: skip
@@ -73,7 +74,8 @@ class SingingDiscriminator(nn.Module):
         )
         self.scales = nn.ModuleList(_ScaleDiscriminator(index, scale_channels) for index in range(scales))
         if initialization == "kaiming":
-            self.apply(_initialize_kaiming)
+            for each in (*self.periods, *self.resolutions, *self.scales):
+                _initialize_kaiming(each)
 
     def forward(self, audio: Tensor) -> list[list[Tensor]]:
         """Map `(batch, 1, samples)` to each sub-discriminator's feature maps, the last being its scores.
@@ -159,9 +161,14 @@ def _feature_maps(x: Tensor, layers: nn.ModuleList, score: nn.Module) -> list[Te
 
 
 @torch.no_grad()
-def _initialize_kaiming(layer: nn.Module) -> None:
-    """Give each filter the length at which a leaky ReLU's output has the variance of its input."""
-    if isinstance(layer, WeightNormed) and layer.bias is not None:
+def _initialize_kaiming(network: Any) -> None:
+    """Give each filter the length at which a leaky ReLU's output has the variance of its input.
+
+    The scoring filter is shorter. It reads thousands of positive features, so at that length Adam's first
+    steps would all push one way and throw the scores far beyond 0 and 1.
+    """
+    for layer in (*network.layers, network.score):
         nn.init.kaiming_normal_(layer.weight_v, _SLOPE)
         layer.weight_g.fill_(nn.init.calculate_gain("leaky_relu", _SLOPE))
         layer.bias.zero_()
+    network.score.weight_g.clamp_(max=_SCORE_GAIN / math.sqrt(network.score.weight_v.numel()))

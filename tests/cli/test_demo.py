@@ -71,9 +71,10 @@ def test_only_an_earlier_demo_is_replaced_and_only_when_asked():
     assert Path("run/vocoder.ckpt").exists()
 
     Path("songs/words.wav").unlink()
+    earlier = list(Path("run/logs").glob("events*"))
     main([*command, "--overwrite"])
     assert Path("run/notes.txt").exists() and Path("run/generated/mine.wav").exists()
-    assert len(list(Path("run/logs").iterdir())) == 1
+    assert earlier and not any(map(Path.exists, earlier))
 
     record("mine/reference")
     with pytest.raises(SystemExit, match="not from an earlier demo"):

@@ -198,10 +198,8 @@ class SourceFilter(Generator):
     def _noise(self, places: Tensor) -> Tensor:
         """White noise: a run of the table for each frame, with the first and last lengthened."""
         hop, (before, after) = self.mel_spec.hop_length, self._margins
-        starts, run = (
-            (places * _NOISE_SAMPLES).long(),
-            torch.arange(-before, hop + after, device=places.device),
-        )
+        starts = (places * _NOISE_SAMPLES).long()
+        run = torch.arange(-before, hop + after, device=places.device)
         body = (starts[..., None] + run[before : before + hop]).flatten(1)
         index = torch.cat([starts[:, :1] + run[:before], body, starts[:, -1:] + run[before + hop :]], dim=1)
         return self.noise[(index + _NOISE_SAMPLES) % _NOISE_SAMPLES]
