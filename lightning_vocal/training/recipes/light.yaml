@@ -27,6 +27,7 @@ model:
       class_path: torch.optim.lr_scheduler.CosineAnnealingLR
       init_args: {T_max: 1000}
     scheduler_interval: step
+    # Never, as the adversarial losses gave no better vocoder in the same time. Set a step to turn them on.
     discriminator_start_step: 1000000
     loss_weights: {stft: 20}
     max_grad_norm: {generator: 100}
