@@ -89,11 +89,12 @@ def main():
     if status and args.device == "cuda":
         sys.exit("PyTorch sees no CUDA device. To rehearse without one, run `make gpu-check DEVICE=cpu`.")
     args.out.mkdir(parents=True, exist_ok=True)
-    lines = []
+    lines, deadline = [], time.monotonic()
     for name, (arguments, limit) in parts(args.device, args.out).items():
         if name in (args.only or [name]):
             start = time.monotonic()
-            outcome = run(arguments, limit * args.patience, args.out / f"{name}.txt", variables)
+            deadline += limit * args.patience  # so a part also has the time that those before it left
+            outcome = run(arguments, deadline - start, args.out / f"{name}.txt", variables)
             lines.append(f"{name} on {args.device}: {outcome} after {time.monotonic() - start:.0f} s\n")
             (args.out / "summary.txt").write_text("".join(lines))
             print(lines[-1], end="", flush=True)
