@@ -1,7 +1,8 @@
 """Time a training step under GANModule, ESPnet's GANTrainer, and the GAN loop of Lightning's docs.
 
 With --vocoder, it times SingingVocoder against a plain PyTorch loop with PyTorch's own weight norm instead.
-The networks, batch, losses and optimizers are the same, so the loops should end with the same weights.
+The networks, batch, losses and optimizers are the same, so the loops should end with the same weights,
+except that AdamW turns a gradient that is only rounding into a step of the learning rate's size.
 They take turns in short rounds, so that a slow spell of the machine falls on all of them.
 """
 
@@ -244,11 +245,11 @@ def main():
         torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
     print(f"{where}, torch {torch.__version__}, Lightning {lightning.__version__}; {sizes} parameters")
-    print(f"{'loop':22}{'median ms':>10}{'quartiles':>18}{'weights differ by':>20}")
+    print(f"{'loop':22}{'median ms':>10}{'quartiles':>22}{'weights differ by':>20}")
     for name, times in seconds.items():
         low, median, high = (1000 * value for value in statistics.quantiles(times, n=4))
         difference = (trained[name] - trained[next(iter(loops))]).abs().max()
-        print(f"{name:22}{median:10.1f}{f'{low:.1f} to {high:.1f}':>18}{difference:20.1e}")
+        print(f"{name:22}{median:10.1f}{f'{low:.1f} to {high:.1f}':>22}{difference:20.1e}")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def embedding():
     fbank = ours.fbank(windows(8))
     yield race("embed 1 window", fbank[:1], 7, 3, ours=ours, onnxruntime=theirs, pytorch=plain)
     yield race("embed 8 windows", fbank, 5, ours=ours, onnxruntime=theirs, pytorch=plain)
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if torch.cpu._is_avx512_bf16_supported():  # other processors only emulate it
         yield race(
             "embed 8 windows, bf16",
             fbank,

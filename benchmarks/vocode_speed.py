@@ -32,7 +32,7 @@ def main():
         "ONNX Runtime": lambda: torch.from_numpy(session.run(None, feed)[0]),
         "fp32": lambda: generator.vocode(mel, f0)[0],
     }
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if torch.cpu._is_avx512_bf16_supported():  # other processors only emulate it
         contenders["bf16"] = torch.autocast("cpu", torch.bfloat16)(contenders["fp32"])
     times, sung = {name: [] for name in contenders}, {}
     for _ in range(TURNS):

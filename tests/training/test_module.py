@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 from torch.utils.data import default_collate
 
+from benchmarks import gan_step
 from lightning_vocal import SVSValidation
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.metrics import MelDistance, PitchAccuracy
@@ -57,6 +58,23 @@ def test_losses_equal_a_float64_computation():
         },
         rel=1e-5,
     )
+
+
+def test_the_weights_are_those_of_a_plain_loop_with_pytorchs_weight_norm(monkeypatch):
+    sgd = partial(torch.optim.SGD, lr=1e-4)  # AdamW would magnify the rounding of gradients near zero
+    monkeypatch.setattr(gan_step, "ADAMW", sgd)
+    ours = vocoder("standard", generator_optimizer=sgd, discriminator_optimizer=sgd)
+    start = nn.ModuleList([ours.generator, ours.discriminator])
+    start, theirs = copy.deepcopy(start), copy.deepcopy(start)
+    batch = default_collate([phrase(0, 8), phrase(1, 8)])
+    batch["f0"] = batch["f0"].clamp(min=100)
+    gan_step.under_lightning(ours, gan_step.Clock(batch, 1))
+    gan_step.plain_loop(theirs, gan_step.Clock(batch | {"audio": batch["audio"][:, None]}, 1))
+    for network, expected, untrained in zip((ours.generator, ours.discriminator), theirs, start, strict=True):
+        got, wanted, first = (
+            nn.utils.parameters_to_vector(each.parameters()) for each in (network, expected, untrained)
+        )
+        assert (got - wanted).abs().max() < 1e-6 < 0.01 * (wanted - first).abs().max()
 
 
 def test_a_period_discriminator_sees_samples_a_period_apart():
