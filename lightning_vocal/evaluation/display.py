@@ -1,6 +1,7 @@
 """The figures as people read them: one grid for the terminal, the report, Markdown and LaTeX."""
 
 import re
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from lightning_vocal.evaluation.choices import BASELINE
@@ -38,8 +39,13 @@ def number(value: float | str | None) -> str:
     return _MISSING if value is None else f"{value:.1f}" if abs(value) >= 100 else f"{value:.3f}"
 
 
-def interval(bounds: list[float] | None) -> str:
-    return " to ".join(map(number, bounds or [])) or _MISSING
+def difference(value: float) -> str:
+    """A small one keeps two digits, since its sign and its interval's are what a reader looks for."""
+    return f"{value:.2g}" if 0 < abs(value) < 0.01 else number(value)
+
+
+def interval(bounds: list[float] | None, show: Callable[[float], str] = number) -> str:
+    return " to ".join(map(show, bounds or [])) or _MISSING
 
 
 def with_direction(key: str, summary: dict[str, Any]) -> str:
