@@ -11,7 +11,7 @@ import torch
 from lightning_vocal.audio import fill_unvoiced, sing_phrase
 from lightning_vocal.vocoder import NSFHiFiGAN, export_vocoder
 
-THREADS, SECONDS, TURNS = 2, 10, 4
+THREADS, SECONDS, TURNS = 2, 10, 11
 
 
 def main():
