@@ -16,7 +16,7 @@ _FUNCTIONS: dict[type, Callable[..., Tensor]] = {
 }
 _WEIGHTS: ContextVar[dict[tuple[nn.Module, bool], Tensor] | None] = ContextVar("weights", default=None)
 _FOLDED: ContextVar[dict[tuple[nn.Module, torch.dtype], Tensor] | None] = ContextVar("folded", default=None)
-_TILE_VALUES, _MIN_TILE = 2**18, 2048  # a tile of float32 fills a core's level-2 cache
+_TILE_VALUES, _MIN_TILE = 2**19, 4096  # a tile of float32 takes 2 MB, about a level-2 cache
 
 
 class WeightNormed(nn.Module):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from lightning_vocal.audio import MelSpec, load_audio, track_pitch
 from lightning_vocal.audio.f0 import fill_unvoiced
 from lightning_vocal.audio.synthetic import sing_phrase
-from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, load_vocoder
+from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, layers, load_vocoder
 from lightning_vocal.vocoder.generators.base import accumulate_phase
 from tests.vocoder.networks import GENERATORS, inputs
 
@@ -54,6 +54,22 @@ def test_chunks_equal_the_whole(name, chunk_frames):
     chunked = generator.vocode(mel, f0, chunk_frames, progress=shares.append)
     assert (chunked - whole).abs().max() < 1e-5 * whole.abs().max()
     assert sum(shares) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("name", ["standard", "standard-block-2", "mini-24k"])
+def test_tiles_equal_the_whole_and_reach_as_far_as_the_blocks_do(name, monkeypatch):
+    """These networks are so narrow that one tile of the real size would hold all of their input."""
+    monkeypatch.setattr(layers, "_TILE_VALUES", 0)
+    monkeypatch.setattr(layers, "_MIN_TILE", 301)
+    generator = quiet(GENERATORS[name]())
+    mel, f0 = inputs(generator, 12, batch=2)
+    whole = generator(mel, f0)
+    assert (generator.vocode(mel, f0) - whole).abs().max() < 1e-5 * whole.abs().max()
+
+    x = torch.zeros(1, generator.arguments["channels"] // 2, 1000)
+    x[..., 500] = math.nan  # unlike a far tap, it is not faint
+    (spoilt,) = generator._blocks(0, x)[0, 0].isnan().nonzero(as_tuple=True)
+    assert (spoilt - 500).abs().max() <= generator.block_reach
 
 
 @every_generator
