@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from benchmarks import gan_step
 from lightning_vocal import SVSValidation
 from lightning_vocal.audio import MelSpec
+from lightning_vocal.audio.mel import _window_and_filters
 from lightning_vocal.metrics import MelDistance, PitchAccuracy
 from lightning_vocal.vocoder import (
     HarmonicNoise,
@@ -61,12 +62,16 @@ def test_losses_equal_a_float64_computation():
 
 
 def test_the_weights_are_those_of_a_plain_loop_with_pytorchs_weight_norm(monkeypatch):
+    """In float64, since float32's rounding alone parts them by up to 1.5e-6, depending on the processor."""
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)  # the mel and the losses call it
+    monkeypatch.setattr("lightning_vocal.audio.mel._window_and_filters", _window_and_filters.__wrapped__)
     sgd = partial(torch.optim.SGD, lr=1e-4)  # AdamW would magnify the rounding of gradients near zero
     monkeypatch.setattr(gan_step, "ADAMW", sgd)
-    ours = vocoder("standard", generator_optimizer=sgd, discriminator_optimizer=sgd)
+    ours = vocoder("standard", generator_optimizer=sgd, discriminator_optimizer=sgd).double()
     start = nn.ModuleList([ours.generator, ours.discriminator])
     start, theirs = copy.deepcopy(start), copy.deepcopy(start)
     batch = default_collate([phrase(0, 8), phrase(1, 8)])
+    batch = {key: value.double() for key, value in batch.items()}
     batch["f0"] = batch["f0"].clamp(min=100)
     gan_step.under_lightning(ours, gan_step.Clock(batch, 1))
     gan_step.plain_loop(theirs, gan_step.Clock(batch | {"audio": batch["audio"][:, None]}, 1))
@@ -74,7 +79,8 @@ def test_the_weights_are_those_of_a_plain_loop_with_pytorchs_weight_norm(monkeyp
         got, wanted, first = (
             nn.utils.parameters_to_vector(each.parameters()) for each in (network, expected, untrained)
         )
-        assert (got - wanted).abs().max() < 1e-6 < 0.01 * (wanted - first).abs().max()
+        assert (got - wanted).abs().max() < 1e-12
+        assert (wanted - first).abs().max() > 1e-4
 
 
 def test_a_period_discriminator_sees_samples_a_period_apart():
