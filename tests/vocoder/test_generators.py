@@ -56,6 +56,19 @@ def test_chunks_equal_the_whole(name, chunk_frames):
     assert sum(shares) == pytest.approx(1)
 
 
+@every_generator
+def test_context_covers_all_that_a_frame_depends_on(name):
+    """An untrained network's far taps are too faint for the test above to see, but NaN is not faint."""
+    generator = quiet(GENERATORS[name]())
+    reach, hop = generator.context_frames, generator.mel_spec.hop_length
+    mel, f0 = inputs(generator, 2 * reach + 3)
+    phases = generator.phases(f0)
+    for tensor in (mel, f0, phases):
+        tensor[..., [0, -1]] = math.nan
+    audio = generator.render(mel, f0, phases)[0, 0]
+    assert audio[0].isnan() and audio[(reach + 1) * hop : (reach + 2) * hop].isfinite().all()
+
+
 @pytest.mark.parametrize("name", ["standard", "standard-block-2", "mini-24k"])
 def test_tiles_equal_the_whole_and_reach_as_far_as_the_blocks_do(name, monkeypatch):
     """These networks are so narrow that one tile of the real size would hold all of their input."""
@@ -70,19 +83,6 @@ def test_tiles_equal_the_whole_and_reach_as_far_as_the_blocks_do(name, monkeypat
     x[..., 500] = math.nan  # unlike a far tap, it is not faint
     (spoilt,) = generator._blocks(0, x)[0, 0].isnan().nonzero(as_tuple=True)
     assert (spoilt - 500).abs().max() <= generator.block_reach
-
-
-@every_generator
-def test_context_covers_all_that_a_frame_depends_on(name):
-    """An untrained network's far taps are too faint for the test above to see, but NaN is not faint."""
-    generator = quiet(GENERATORS[name]())
-    reach, hop = generator.context_frames, generator.mel_spec.hop_length
-    mel, f0 = inputs(generator, 2 * reach + 3)
-    phases = generator.phases(f0)
-    for tensor in (mel, f0, phases):
-        tensor[..., [0, -1]] = math.nan
-    audio = generator.render(mel, f0, phases)[0, 0]
-    assert audio[0].isnan() and audio[(reach + 1) * hop : (reach + 2) * hop].isfinite().all()
 
 
 def test_chunks_share_their_random_phases(monkeypatch):
