@@ -58,7 +58,7 @@ class Untraceable(Generator):
     context_frames = 0
 
     def render(self, mel, f0, phases):
-        return f0.repeat_interleave(512, 1)[:, None] / (1 if torch.compiler.is_exporting() else 2)
+        return f0.repeat_interleave(512, 1)[:, None] / (500 if torch.compiler.is_exporting() else 1000)
 
 
 def test_a_graph_that_differs_from_pytorch_is_not_written():

@@ -18,6 +18,7 @@ from lightning_vocal.files import atomic_path
 from lightning_vocal.outputs import Outputs, check_output
 from lightning_vocal.vocoder.formats import onnx, openutau, openvpi
 from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
+from lightning_vocal.vocoder.formats.safety import check_quiet_input
 from lightning_vocal.vocoder.formats.storage import deserialize
 from lightning_vocal.vocoder.generators.base import Generator
 
@@ -35,6 +36,7 @@ def export_vocoder(
 ) -> None:
     """Write a generator and its mel specification alone, for `load_vocoder` or other tools.
 
+    A generator that turns silence or a quiet, flat mel into a blast is refused.
     "onnx" and "openutau" need the `onnx` extra. Their graph draws noise if `generator.stochastic` is true,
     and is written only if ONNX Runtime gives the same waveform with it as PyTorch does.
 
@@ -48,6 +50,7 @@ def export_vocoder(
     """
     path = Path(path).expanduser()
     format = check_export(path, format, overwrite)
+    check_quiet_input(generator)
     if format == "openvpi":
         _write_openvpi(generator, path)
         return

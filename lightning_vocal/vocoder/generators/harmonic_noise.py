@@ -14,7 +14,7 @@ _OVERLAP = 4  # hops in a filtering window
 _WARP_HERTZ = 2000.0  # bands are evenly spaced below about this, and widen above it
 _POOL_WIDTHS = (0.5, 2.0)  # in bands: the first resolves low harmonics, the second averages over them
 _LEVEL_MEAN, _LEVEL_SPREAD = -5.0, 2.5  # roughly those of a natural-log mel of singing
-_MAX_LOG_GAIN = 4.0
+_MIN_LOG_GAIN, _MAX_LOG_GAIN = -100.0, 4.0  # from far below, rounding in the response overflows
 
 
 class HarmonicNoise(Generator):
@@ -68,7 +68,7 @@ class HarmonicNoise(Generator):
         with torch.autocast(f0.device.type, enabled=False):
             pulses = self._pulses(f0, phases[:, 0])
             noise = torch.randn_like(pulses) if self.stochastic else torch.zeros_like(pulses)
-            log_gains = (_LEVEL_MEAN + _LEVEL_SPREAD * levels).clamp(max=_MAX_LOG_GAIN)
+            log_gains = (_LEVEL_MEAN + _LEVEL_SPREAD * levels).clamp(_MIN_LOG_GAIN, _MAX_LOG_GAIN)
             return self._filter(torch.stack([pulses, noise], dim=1), log_gains)
 
     def _features(self, mel: Tensor, f0: Tensor) -> Tensor:

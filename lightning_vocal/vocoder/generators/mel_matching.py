@@ -107,6 +107,20 @@ class MelMatcher(nn.Module):
             ahead = signal + _MOMENTUM * (signal - before)
         return signal
 
+    def limit(self, signal: Tensor, ceiling: Tensor) -> Tensor:
+        """Turn a signal down wherever a frame's `loudness` would pass `ceiling`, `(batch, frames, 1)`.
+
+        No sample gets more gain than any frame that holds it may have, and elsewhere the gain is exactly 1.
+        """
+        size, hop = self.spec.n_fft, self.spec.hop_length
+        power = signal.square().unfold(-1, size, hop) @ self.window.square()[:, None]
+        excess = F.relu(((power + _SILENCE**2) * (size // 2 + 1)).log() / 2 - ceiling)
+        shifted = [F.pad(excess, (0, 0, index, self.overlap - index)) for index in range(self.overlap + 1)]
+        at_hops = (-torch.cat(shifted, dim=-1).amax(-1, keepdim=True)).exp()
+        ramp = torch.arange(hop, dtype=torch.float32, device=signal.device) / hop
+        gain = at_hops[:, :-1] * (1 - ramp) + at_hops[:, 1:] * ramp
+        return signal * gain.flatten(1)[:, : signal.shape[-1]]
+
     def _correct(self, spectrum: Spectrum, target: Tensor) -> Tensor:
         gain = ((target - self.levels(spectrum)).clamp(-_MAX_CUT, _MAX_BOOST) @ self.spread).exp()
         scaled = torch.view_as_complex(torch.stack([part * gain for part in spectrum], dim=-1))

@@ -19,6 +19,10 @@ _BREATH, _BREATH_HERTZ = 0.03, 2000.0  # the first guess: noise at -30 dB, risin
 # How far the network may move a level, in nepers. Above the mel's top it would otherwise learn the cut-off
 # of whichever codec a recording went through, and give it to singers who sound alike.
 _REACH, _REACH_ABOVE = 100.0, 0.35
+# Trained networks ask for up to 0.7 nepers, to make up for a blur. Rumble below the mel's lowest bin takes a
+# quiet frame of real singing up to 21 dB over its mel, so the ceiling leaves that alone too.
+_MAX_LOUDER, _CEILING = 1.5, 30 * math.log(10) / 20
+_MAX_CONTROL = 1e4  # far past any use, and small enough that nothing made from it overflows
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
 _FEATURES, _CONTROLS = 13, 8
 
@@ -29,6 +33,8 @@ class SourceFilter(Generator):
     Matching the mel needs no training, so it sings from the first step. A small network learns what
     matching cannot do: the balance of pulses and breath, what lies above the mel's top, and the sharp mel
     behind a blurred one. With `stochastic` off its noise is the same on every call, not silent.
+
+    Whatever the weights and the input, no frame of the output is more than 30 dB louder than its mel states.
 
     Args:
         mel_spec: The input's specification. Its window must span at least two hops.
@@ -76,7 +82,7 @@ class SourceFilter(Generator):
         self.last = nn.Linear(channels, _CONTROLS)
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)  # untrained, it is plain mel matching
-        self.context_frames = 7 + layers + rounds * (self.matcher.overlap - 1) + self.matcher.overlap
+        self.context_frames = 7 + layers + rounds * (self.matcher.overlap - 1) + 2 * self.matcher.overlap
 
     def phases(self, f0: Tensor) -> Tensor:
         """The pulses' phase, and where each frame reads the table of noise, so that chunks share both."""
@@ -100,8 +106,9 @@ class SourceFilter(Generator):
         for layer in self.layers:
             hidden = layer(hidden)
         with full_precision(f0):
-            controls = self.last(hidden.permute(0, 2, 3, 1).float()).unbind(-1)
-            breath, shape, delay, lift, across, along, distrust, louder = controls
+            controls = self.last(hidden.permute(0, 2, 3, 1).float())
+            controls = controls.where(~controls.isnan(), 0).clamp(-_MAX_CONTROL, _MAX_CONTROL)
+            breath, shape, delay, lift, across, along, distrust, louder = controls.unbind(-1)
             breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
             gain = envelope + shape - (comb_mean + breath).log()
             noise = matcher.analyse(self._noise(phases[:, 1]))
@@ -110,10 +117,11 @@ class SourceFilter(Generator):
                 lift - across * bends[0] - along * bends[1] + distrust * (matcher.levels(spectrum) - given)
             )
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
-            loudness = matcher.loudness(given) + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05)
+            stated = matcher.loudness(given)
+            loudness = stated + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05).clamp(max=_MAX_LOUDER)
             change = change + loudness - matcher.loudness(given + self._limited(change))
-            target = given + self._limited(change)
-            signal = matcher.match(spectrum, target, self.rounds)
+            target = (given + self._limited(change)).minimum(stated + _CEILING - matcher.widths / 2)
+            signal = matcher.limit(matcher.match(spectrum, target, self.rounds), stated + _CEILING)
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
 
