@@ -28,18 +28,22 @@ def own_math(device: torch.device, tf32: bool) -> Iterator[None]:
 
 @contextmanager
 def float32_precision(device: torch.device, tf32: bool) -> Iterator[None]:
-    """Set how PyTorch's libraries multiply float32 on `device`; the switches are global, so put them back."""
+    """Set how PyTorch's libraries multiply float32 on `device`; the switches are global, so put them back.
+
+    A switch that was never set reads as its parent does, and writing that value back would pin it. So
+    parents go first, and only a switch that does not follow them is written.
+    """
     backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    if device.type == "cuda":  # `cudnn` is the parent of all three
+        switches = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        wanted = ["tf32" if tf32 else "ieee"]
     else:
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    wanted = ("tf32",) if tf32 and device.type == "cuda" else ("ieee", "none")
-    changed = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in wanted]
-    try:
-        for switch, _ in changed:
-            switch.fp32_precision = wanted[0]
+        wanted = ["ieee", "none"]
+    with ExitStack() as stack:
+        if any(switch.fp32_precision not in wanted for switch in switches):
+            for switch, values in [(backends, ["none"]), *((switch, wanted) for switch in switches)]:
+                if switch.fp32_precision not in values:
+                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                    switch.fp32_precision = values[0]
         yield
-    finally:
-        for switch, before in changed:
-            switch.fp32_precision = before
