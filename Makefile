@@ -31,8 +31,7 @@ ifdef WEIGHTS
 gpu-check: export LIGHTNING_VOCAL_WEIGHTS = $(abspath $(WEIGHTS))
 endif
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --out $(REPORT) --device $(DEVICE) $(if $(ONLY),--only $(ONLY))
-	$(if $(SWEEP),$(PYTHON) -m benchmarks.tiles --out $(REPORT))
+	$(PYTHON) -m benchmarks.gpu_check --out $(REPORT) --device $(DEVICE) $(if $(ONLY),--only $(ONLY)) $(if $(SWEEP),--sweep)
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

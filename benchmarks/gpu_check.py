@@ -21,12 +21,12 @@ KIT = ROOT / ".gpu-kit"
 
 
 def parts(device, out):
-    """Each part's arguments for Python, and its limit in seconds. The limits add up to 470."""
+    """Each part's arguments for Python, and its limit in seconds. Without "tiles" they add up to 470."""
     pattern, tests = r"mark\.gpu|kernel_device", sorted(ROOT.glob("tests/**/test_*.py"))
     files = [path for path in tests if re.search(pattern, path.read_text("utf-8"))]
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     if device == "cuda":
-        parity, step = [*pytest, "-n", "8", "-m", "gpu", *files], "--batch-size 16 --frames 32 --steps 10"
+        parity, step = [*pytest, "-n", "12", "-m", "gpu", *files], "--batch-size 16 --frames 32 --steps 10"
     else:
         parity = [*pytest, *files, "-m", "not gpu", "-k", "stats_pool or instance_norm"]
         step = "--batch-size 1 --frames 8 --steps 2"
@@ -39,6 +39,7 @@ def parts(device, out):
             45,
         ),
         "training": (["-m", "benchmarks.vocoder_training", *common], 85),
+        "tiles": (["-m", "benchmarks.tiles", "--out", out], 150),
     }
 
 
@@ -68,6 +69,9 @@ def run(arguments, limit, log, variables):
         try:
             return "failed" if process.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)  # pytest then prints the failures so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
             return "ran out of time"
         finally:
             with suppress(ProcessLookupError):
@@ -79,6 +83,7 @@ def main():
     parser.add_argument("--out", type=lambda text: Path(text).resolve(), default="runs/gpu-check")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", nargs="+", choices=list(parts("cpu", "")), help="run just these parts")
+    parser.add_argument("--sweep", action="store_true", help="then time the candidate tiles too")
     parser.add_argument("--patience", type=float, default=1, help="multiplies each part's time limit")
     args = parser.parse_args()
     variables = environment(args.device)
@@ -89,9 +94,10 @@ def main():
     if status and args.device == "cuda":
         sys.exit("PyTorch sees no CUDA device. To rehearse without one, run `make gpu-check DEVICE=cpu`.")
     args.out.mkdir(parents=True, exist_ok=True)
+    chosen = (args.only or ["parity", "inference", "step", "training"]) + ["tiles"] * args.sweep
     lines, deadline = [], time.monotonic()
     for name, (arguments, limit) in parts(args.device, args.out).items():
-        if name in (args.only or [name]):
+        if name in chosen:
             start = time.monotonic()
             deadline += limit * args.patience  # so a part also has the time that those before it left
             outcome = run(arguments, deadline - start, args.out / f"{name}.txt", variables)
