@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+DATA = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", Path(__file__).parents[2] / "shared/data")).resolve()
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so set before any import of one
 
@@ -31,13 +33,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def data():
     """The folder of real recordings and of answers computed by other people's code."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", default)).resolve()
-    if not folder.is_dir():
-        unavailable(
-            f"no test data in {folder}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA"
-        )
-    return folder
+    if not DATA.is_dir():
+        unavailable(f"no test data in {DATA}: set LIGHTNING_VOCAL_TEST_DATA", "LIGHTNING_VOCAL_REQUIRE_DATA")
+    return DATA
 
 
 @pytest.fixture(scope="session", autouse=True)

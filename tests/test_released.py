@@ -20,8 +20,12 @@ from safetensors.torch import load_file
 
 from lightning_vocal.cli import main
 from lightning_vocal.vocoder import load_vocoder
+from tests.conftest import DATA
 
-RUNS = [f"a8a6a3d/{name}" for name in ("harmonic_noise", "nsf_hifigan")]
+# Listed when the tests are collected. Without the folder, a placeholder lets the `data` fixture say so.
+RELEASED = DATA.parent / "released"
+RELEASES = sorted(path.parent.name for path in RELEASED.glob("*/surface.json")) or ["absent"]
+RUNS = sorted("/".join(path.parts[-3:-1]) for path in RELEASED.glob("*/*/config.yaml")) or ["absent"]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +33,7 @@ def released(data):
     return data.parent / "released"
 
 
-@pytest.fixture(scope="module", params=["a8a6a3d"])
+@pytest.fixture(scope="module", params=RELEASES)
 def surface(request, released):
     return json.loads((released / request.param / "surface.json").read_text())
 
