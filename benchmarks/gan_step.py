@@ -20,8 +20,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from benchmarks.mpi import hide_broken_mpi
 from lightning_vocal import ESPnetGANModule, GANModule
-from lightning_vocal.compat import hide_broken_mpi
 from lightning_vocal.vocoder import HarmonicNoise, NSFHiFiGAN, SingingDiscriminator, SingingVocoder
 from lightning_vocal.vocoder.layers import WeightNormed
 from lightning_vocal.vocoder.losses import feature_matching, least_squares

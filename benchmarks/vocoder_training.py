@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 
 from benchmarks.inference_inputs import DATA
+from benchmarks.mpi import hide_broken_mpi
 from lightning_vocal import SVSValidation
-from lightning_vocal.compat import hide_broken_mpi
 from lightning_vocal.metrics import MelCepstralDistortion, MelDistance, MultiResolutionSTFT, PitchAccuracy
 from lightning_vocal.vocoder import NSFHiFiGAN, SingingData, SingingDiscriminator, SingingVocoder
 

@@ -25,24 +25,21 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` and the inference core never wait for Lightning.
-_PACKAGE_OF = {
-    "Clip": "audio",
-    "ESPnetGANModule": "gan",
-    "FSDP2Strategy": "strategies",
-    "FSDPReshard": "callbacks",
-    "GANDDPStrategy": "strategies",
-    "GANModule": "gan",
-    "SVSValidation": "callbacks",
-    "UsageError": "errors",
-    "VarianceMonitor": "callbacks",
-    "compute_var": "distributed",
+_NAMES_IN = {
+    "audio": ["Clip"],
+    "callbacks": ["FSDPReshard", "SVSValidation", "VarianceMonitor"],
+    "distributed": ["compute_var"],
+    "errors": ["UsageError"],
+    "gan": ["ESPnetGANModule", "GANModule"],
+    "strategies": ["FSDP2Strategy", "GANDDPStrategy"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _PACKAGE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_PACKAGE_OF[name]}"), name)
+    for package, names in _NAMES_IN.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{package}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

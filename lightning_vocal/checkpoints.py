@@ -2,8 +2,8 @@
 
 `checkpoint["gan"]` holds `format_version`; `generator_prefix`, the start of the generator's keys in
 `state_dict`; `step`; and `ema`, the generator's averaged parameters by their own names, if there are any.
-Unless only weights were saved, it also holds `progress` (see gan/progress.py) and `ranks`, for each rank its
-`random` generators' and resumable `loaders`' states; and `optimizers` (see gan/settings.py).
+Unless only weights were saved, it also holds `progress` (see gan/resume.py) and `ranks`, for each rank its
+`random` generators' and resumable `loaders`' states; and `optimizers` (see gan/optimization.py).
 """
 
 from collections.abc import Mapping

@@ -15,7 +15,7 @@ class UsageError(ValueError, TypeError):
 
 
 class HookError(UsageError):
-    """A hook returned the wrong kind of thing. That is no clip's accident, so validation never skips it."""
+    """A hook returned the wrong kind of thing. It would for every clip, so validation never skips it."""
 
 
 class MissingExtraError(UsageError, ImportError):
@@ -56,7 +56,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocators raise a RuntimeError, which only its text tells from others."""
+    """Whether memory ran out. PyTorch raises a RuntimeError for it, which only its text tells apart."""
     texts = ("can't allocate memory", "not enough memory", "out of memory", "std::bad_alloc")
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(text in str(error) for text in texts)

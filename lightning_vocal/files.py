@@ -19,6 +19,7 @@ _UNSAFE = r"""
     | (?<![^/])\. | [.\ ](?=/)                             # "..", hidden, or trimmed by Windows
     | (?<![^/])(?=(?i:con|prn|aux|nul|com\d|lpt\d)([./]|$)).  # a device on Windows
 """
+PART_NAME = r"(\.[0-9a-f]{16})[0-9a-f]{16}\.part"
 _PUNCTUATION = '<>:"|?*'  # refused by Windows, FAT and some network shares
 _MAX_PART_BYTES = 250  # file systems allow 255, with the suffix
 
@@ -43,7 +44,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.part")
+    temporary = path.with_name(f"{part_prefix(path)}{uuid.uuid4().hex[:16]}.part")
     with naming(path):
         try:
             yield temporary
@@ -52,6 +53,13 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def part_prefix(path: Path) -> str:
+    """How the names of a file's temporary files start. Those of a temporary file start as its own does."""
+    if re.fullmatch(PART_NAME, path.name):
+        return path.name[:17]
+    return f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}"
 
 
 def require_writable(folder: str | os.PathLike[str]) -> None:

@@ -1,7 +1,8 @@
-"""Exact weighted means by name, for training's losses, validation's losses and the metrics."""
+"""Exact weighted means by name, for losses and scores, and the default weight of a batch."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
 
 @dataclass
@@ -28,3 +29,21 @@ class WeightedMeans:
     def _add(self, name: str, total: float, weight: float) -> None:
         before = self.sums.get(name, (0.0, 0))
         self.sums[name] = before[0] + total, before[1] + weight
+
+
+def count_items(batch: Any) -> int | None:
+    """The length of the first tensor, array, or list of names or dicts in `batch`.
+
+    Lightning's `extract_batch_size` counts a scalar tensor as a batch of 1, and does not count names.
+    """
+    if hasattr(batch, "shape"):
+        return batch.shape[0] if len(batch.shape) else None
+    if isinstance(batch, list) and set(map(type, batch)) in ({str}, {dict}):
+        return len(batch)
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    elif is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in fields(batch)]
+    elif not isinstance(batch, list | tuple):
+        return None
+    return next((count for count in map(count_items, batch) if count is not None), None)

@@ -33,7 +33,7 @@ def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
 
 
 def _cell(value: object) -> str:
-    """The csv module quotes only for its own separator, but a spreadsheet may split at ";" or a tab too."""
+    """A value as a cell. It is quoted for ";" and tabs too, at which a spreadsheet may split."""
     if not isinstance(value, str):
         return "" if value is None else str(value)
     text = f"'{value}" if re.match(r"'*(\s*[=+\-@]|[\t\r\n])", value) else value

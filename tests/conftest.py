@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_configure():
-    from lightning_vocal.compat import hide_broken_mpi
+    from benchmarks.mpi import hide_broken_mpi
 
     hide_broken_mpi()
 

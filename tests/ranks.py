@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from lightning_vocal.compat import hide_broken_mpi
+from benchmarks.mpi import hide_broken_mpi
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

@@ -9,8 +9,9 @@ from lightning_vocal.files import atomic_path
 
 
 def test_the_root_exports_each_name_of_its_packages():
-    assert dir(lightning_vocal) == sorted(lightning_vocal._PACKAGE_OF)
-    for name, package in lightning_vocal._PACKAGE_OF.items():
+    packages = {name: package for package, names in lightning_vocal._NAMES_IN.items() for name in names}
+    assert dir(lightning_vocal) == sorted(packages)
+    for name, package in packages.items():
         assert name in import_module(f"lightning_vocal.{package}").__all__
         assert getattr(lightning_vocal, name).__name__ == name
     with pytest.raises(AttributeError, match="no attribute 'Segmenter'"):

@@ -1,4 +1,4 @@
-"""Short runs that must log the same numbers, at the same steps, and end with the same weights as those stored.
+"""Short runs that must log the stored numbers at the stored steps, and end with the stored weights.
 
 A change that is meant to move them stores new ones with `python -m tests.test_reference_runs`.
 """

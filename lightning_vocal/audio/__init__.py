@@ -4,14 +4,11 @@ from lightning_vocal.audio.blocks import Framewise, Read, reading, stream_pitch
 from lightning_vocal.audio.clip import Clip
 from lightning_vocal.audio.f0 import (
     F0_RANGE,
+    PitchTracker,
     Tracker,
-    TrackerName,
-    check_tracker,
     estimate_pitch,
     fill_unvoiced,
     frame_pitch,
-    tracker_id,
-    warn_at_range_edge,
 )
 from lightning_vocal.audio.figure import draw, to_pixels
 from lightning_vocal.audio.io import (
@@ -24,6 +21,7 @@ from lightning_vocal.audio.io import (
 )
 from lightning_vocal.audio.mel import MelSpec
 from lightning_vocal.audio.notes import load_notes
+from lightning_vocal.audio.npz import read_npz
 from lightning_vocal.audio.periodicity import running
 from lightning_vocal.audio.pitch import track_pitch
 from lightning_vocal.audio.prompts import WithPrompts

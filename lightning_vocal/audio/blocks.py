@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio.f0 import Tracker, estimate_pitch
+from lightning_vocal.audio.f0 import PitchTracker
 from lightning_vocal.audio.mel import MelSpec
 from lightning_vocal.audio.pitch import CONTEXT_SECONDS
 
@@ -59,15 +59,13 @@ def reading(audio: Tensor) -> Read:
     return read
 
 
-def stream_pitch(
-    read: Read, spec: MelSpec, f0_range: tuple[float, float], tracker: Tracker
-) -> tuple[Tensor, int]:
+def stream_pitch(read: Read, spec: MelSpec, tracker: PitchTracker) -> tuple[Tensor, int]:
     """`frame_pitch` of a whole recording, and its number of samples."""
     rate, hop = spec.sample_rate, spec.hop_length
 
     def analyse(audio: Tensor) -> Tensor:
         # The last sample would start a frame that the recording lacks, which could move its neighbours.
-        f0 = estimate_pitch(audio[:-1], rate, hop / rate, tracker=tracker, f0_range=f0_range)
+        f0 = tracker(audio[:-1], rate, hop / rate)
         return F.pad(f0, (0, len(audio) // hop - len(f0)))
 
     pitch = Framewise(read, hop, analyse, math.ceil(CONTEXT_SECONDS * rate / hop))

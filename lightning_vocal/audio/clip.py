@@ -22,6 +22,10 @@ class Clip:
             rows will do.
         lyrics: The words that should be sung.
         language: Their language, as Whisper names it: a code such as "zh", or a name such as "Japanese".
+
+    Examples:
+        >>> Clip(torch.zeros(16000), 16000, notes=[(0.0, 0.5, 60), (0.5, 1.0, 62)]).notes.shape
+        torch.Size([2, 3])
     """
 
     audio: Tensor

@@ -88,7 +88,7 @@ def _open_seekable(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
 
 
 def _check_size(log: str, path: Path) -> None:
-    """libsndfile reads what is there, and says only in its log that the header stated another size."""
+    """Refuse a file that is shorter than its header states, which libsndfile notes only in its log."""
     is_whole = "\nriff" not in log and re.search(r"^ ?(data|SSND) : \d+$", log, re.MULTILINE)
     sizes = re.findall(r"(?i)^ *(?:data|ssnd|riff|form)(?: size)? *: (\d+) \(should be (\d+)\)", log, re.M)
     for stated, found in [] if is_whole else [map(int, pair) for pair in sizes]:
@@ -182,7 +182,7 @@ def _stated_seconds(container: Any, size: int) -> float:
 
 
 def _check_ogg_end(raw: BinaryIO, size: int, path: Path) -> None:
-    """An Ogg file states no duration, but flags its last page."""
+    """Refuse an Ogg file that is cut short. It states no duration, but flags its last page."""
     if raw.read(4) == b"OggS":
         raw.seek(max(0, size - 2**16))
         flags = raw.read().rpartition(b"OggS\0")[2][:1]

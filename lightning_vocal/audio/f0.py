@@ -5,6 +5,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal, get_args
 
@@ -47,73 +48,90 @@ def estimate_pitch(
     Returns:
         `(..., frames)` in Hz on the device of `audio`, with 0 where the sound is unvoiced. A named tracker
         gives `1 + samples // hop` frames, and a function as many as it chooses, within 0.1 s of that.
+
+    Examples:
+        >>> tone = torch.sin(2 * torch.pi * 220 * torch.arange(16000) / 16000)
+        >>> round(estimate_pitch(tone, 16000)[50].item())
+        220
     """
-    check_tracker(tracker, f0_range)
-    low, high = f0_range[0], min(f0_range[1], sample_rate / 2)
-    if tracker is None or tracker == "builtin":
-        return track_pitch(audio, sample_rate, hop_seconds, f_min=low, f_max=high)
-    rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
-    if callable(tracker):
-        curves = [_call(tracker, row, sample_rate, hop_seconds) for row in rows]
-    else:
-        curves = [_swift_f0(row, sample_rate, hop_seconds, low, high) for row in rows]
-    return torch.stack(curves).reshape(*audio.shape[:-1], -1).to(audio.device)
+    return PitchTracker(tracker, f0_range)(audio, sample_rate, hop_seconds)
 
 
-def check_tracker(tracker: Tracker, f0_range: tuple[float, float] = F0_RANGE) -> None:
-    """Refuse an unknown name, a missing extra or an impossible range, before any work is done."""
-    ordered = len(f0_range) == 2 and 10 <= f0_range[0] < f0_range[1] <= 8000
-    require("f0_range", f0_range, ordered, "a lower and a higher pitch, between 10 and 8000 Hz")
-    if callable(tracker):
-        if tuple(f0_range) != F0_RANGE:
-            raise UsageError("f0_range cannot reach a tracker that is a function. Set the range inside it.")
-    elif tracker is not None:
-        require_choice("tracker", tracker, get_args(TrackerName))
-    if tracker == "swift-f0":
-        swift = import_extra("swift_f0", "pitch")
-        overlaps = max(f0_range[0], swift.FMIN) * _EDGE_RATIO <= min(f0_range[1], swift.FMAX)
-        require("f0_range", f0_range, overlaps, "at least a semitone of swift-f0's 47 to 2,093 Hz")
+@dataclass(frozen=True)
+class PitchTracker:
+    """A tracker and its range, as `estimate_pitch` takes them. Making one checks both."""
+
+    method: Tracker = None
+    f0_range: tuple[float, float] = F0_RANGE
+
+    def __post_init__(self) -> None:
+        tracker, f0_range = self.method, self.f0_range
+        ordered = len(f0_range) == 2 and 10 <= f0_range[0] < f0_range[1] <= 8000
+        require("f0_range", f0_range, ordered, "a lower and a higher pitch, between 10 and 8000 Hz")
+        if callable(tracker):
+            if tuple(f0_range) != F0_RANGE:
+                raise UsageError(
+                    "f0_range cannot reach a tracker that is a function. Set the range inside it."
+                )
+        elif tracker is not None:
+            require_choice("tracker", tracker, get_args(TrackerName))
+        if tracker == "swift-f0":
+            swift = import_extra("swift_f0", "pitch")
+            overlaps = max(f0_range[0], swift.FMIN) * _EDGE_RATIO <= min(f0_range[1], swift.FMAX)
+            require("f0_range", f0_range, overlaps, "at least a semitone of swift-f0's 47 to 2,093 Hz")
+
+    def __call__(self, audio: Tensor, sample_rate: int, hop_seconds: float) -> Tensor:
+        low, high = self.f0_range[0], min(self.f0_range[1], sample_rate / 2)
+        if self.method in (None, "builtin"):
+            return track_pitch(audio, sample_rate, hop_seconds, f_min=low, f_max=high)
+        rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
+        if callable(self.method):
+            curves = [_call(self.method, row, sample_rate, hop_seconds) for row in rows]
+        else:
+            curves = [_swift_f0(row, sample_rate, hop_seconds, low, high) for row in rows]
+        return torch.stack(curves).reshape(*audio.shape[:-1], -1).to(audio.device)
+
+    @property
+    def is_function(self) -> bool:
+        """Whether it is the user's own, which has its own hop and range."""
+        return callable(self.method)
+
+    def identity(self, sample_rate: int) -> str:
+        """A string for cache keys, which changes when the method's results may have.
+
+        A function is known by its name and by its result on a made-up phrase, which shows most changes to
+        its code, settings or weights.
+        """
+        if (tracker := self.method) is None or tracker == "builtin":
+            return f"builtin {TRACKER_VERSION}"
+        if not callable(tracker):
+            return f"{tracker} {version(tracker)}"
+        named = tracker if hasattr(tracker, "__qualname__") else type(tracker)
+        heard = torch.as_tensor(tracker(sing_phrase(0, sample_rate, 2.0)[0], sample_rate)).detach().cpu()
+        digest = hashlib.sha256(heard.float().nan_to_num(0, 0, 0).numpy().round(1).tobytes()).hexdigest()
+        return f"{named.__module__}.{named.__qualname__} {digest[:16]}"
+
+    def warn_at_range_edge(self, f0: Tensor, subject: str) -> None:
+        """Warn if many voiced frames of `f0` lie within a semitone of an end of the range."""
+        if self.is_function:
+            return
+        f0, (low, high) = f0.cpu(), self.f0_range
+        voiced = f0[f0 > 0]
+        edges = {"lowest": (low, voiced < low * _EDGE_RATIO), "highest": (high, voiced > high / _EDGE_RATIO)}
+        for edge, (hertz, near) in edges.items():
+            if (count := int(near.sum())) >= max(_EDGE_FRAMES, _EDGE_SHARE * len(voiced)):
+                warnings.warn(
+                    f"{count / len(voiced):.0%} of the voiced frames of {subject} lie within a semitone of "
+                    f"{hertz:g} Hz, the {edge} pitch looked for. Notes beyond it are lost or read in the "
+                    "wrong octave. Widen f0_range (--f0-range).",
+                    stacklevel=2,
+                )
 
 
-def tracker_id(tracker: Tracker, sample_rate: int = 44100) -> str:
-    """A string for cache keys, which changes when the tracker's results may have.
-
-    A function is known by its name and by what it makes of a made-up phrase, which shows most changes to
-    its code, settings or weights.
-    """
-    if tracker is None or tracker == "builtin":
-        return f"builtin {TRACKER_VERSION}"
-    check_tracker(tracker)
-    if not callable(tracker):
-        return f"{tracker} {version(tracker)}"
-    named = tracker if hasattr(tracker, "__qualname__") else type(tracker)
-    heard = torch.as_tensor(tracker(sing_phrase(0, sample_rate, 2.0)[0], sample_rate)).detach().cpu()
-    digest = hashlib.sha256(heard.float().nan_to_num(0, 0, 0).numpy().round(1).tobytes()).hexdigest()
-    return f"{named.__module__}.{named.__qualname__} {digest[:16]}"
-
-
-def warn_at_range_edge(f0: Tensor, f0_range: tuple[float, float], subject: str) -> None:
-    """Warn if many voiced frames of `f0` lie within a semitone of an end of the range."""
-    f0 = f0.cpu()
-    voiced = f0[f0 > 0]
-    low, high = f0_range
-    edges = {"lowest": (low, voiced < low * _EDGE_RATIO), "highest": (high, voiced > high / _EDGE_RATIO)}
-    for edge, (hertz, near) in edges.items():
-        if (count := int(near.sum())) >= max(_EDGE_FRAMES, _EDGE_SHARE * len(voiced)):
-            warnings.warn(
-                f"{count / len(voiced):.0%} of the voiced frames of {subject} lie within a semitone of "
-                f"{hertz:g} Hz, the {edge} pitch looked for. Notes beyond it are lost or read in the wrong "
-                "octave. Widen f0_range (--f0-range).",
-                stacklevel=2,
-            )
-
-
-def frame_pitch(
-    audio: Tensor, mel_spec: MelSpec, f0_range: tuple[float, float] = F0_RANGE, tracker: Tracker = None
-) -> Tensor:
+def frame_pitch(audio: Tensor, mel_spec: MelSpec) -> Tensor:
     """The f0 that goes with `mel_spec(audio)`: `(..., samples)` to `(..., frames)`, 0 where unvoiced."""
     rate, hop = mel_spec.sample_rate, mel_spec.hop_length
-    f0 = estimate_pitch(audio, rate, hop / rate, tracker=tracker, f0_range=f0_range)
+    f0 = estimate_pitch(audio, rate, hop / rate)
     return F.pad(f0, (0, audio.shape[-1] // hop - f0.shape[-1]))
 
 
@@ -121,6 +139,10 @@ def fill_unvoiced(f0: Tensor) -> Tensor:
     """Carry the pitch `(batch, frames)` through its zeros, along straight lines in log frequency.
 
     DiffSinger and the community's vocoders work with such curves. A row with no pitch becomes A3.
+
+    Examples:
+        >>> fill_unvoiced(torch.tensor([[0.0, 100, 0, 400]]))
+        tensor([[100., 100., 200., 400.]])
     """
     frames = f0.shape[-1]
     position = torch.arange(frames, device=f0.device).expand_as(f0)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_vocal.audio.clip import Clip
-from lightning_vocal.audio.f0 import Tracker, estimate_pitch
+from lightning_vocal.audio.f0 import PitchTracker
 from lightning_vocal.audio.mel import MelSpec
-from lightning_vocal.audio.pitch import F0_RANGE
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.axes import Axes
@@ -29,12 +28,7 @@ _LINE_CHARACTERS, _MAX_LINES = 105, 3
 
 
 def draw(
-    clip: Clip,
-    *,
-    tracker: Tracker = None,
-    hop_seconds: float = 0.01,
-    f0_range: tuple[float, float] = F0_RANGE,
-    semitones: float = 0,
+    clip: Clip, *, tracker: PitchTracker | None = None, hop_seconds: float = 0.01, semitones: float = 0
 ) -> "Figure":
     """Draw without pyplot, so that no backend is chosen and no figure is left open.
 
@@ -53,11 +47,9 @@ def draw(
         len(waveforms) + 1, sharex=True, height_ratios=[*[1] * len(waveforms), 1.2]
     )
     _draw_mels(mel_axes, waveforms, clip.sample_rate, hop)
-    hop = hop_seconds if callable(tracker) else hop  # a function has a hop of its own
-    curves = {
-        role: estimate_pitch(waveform, clip.sample_rate, hop, tracker=tracker, f0_range=f0_range).numpy()
-        for role, waveform in waveforms.items()
-    }
+    tracker = tracker or PitchTracker()
+    hop = hop_seconds if tracker.is_function else hop
+    curves = {role: tracker(waveform, clip.sample_rate, hop).numpy() for role, waveform in waveforms.items()}
     _draw_pitch(pitch_axes, curves, hop, clip.notes, semitones)
     pitch_axes.set(xlim=(0, seconds), xlabel="seconds")
     _write(mel_axes[0].set_title, (clip.name or "")[-100:], loc="left")

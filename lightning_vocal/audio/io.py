@@ -40,6 +40,12 @@ def load_audio(path: Source, sample_rate: int | None = None) -> tuple[Tensor, in
         OSError: The file cannot be opened.
         ValueError: It is not audio, is empty or cut short, holds NaN or infinity, has channels that cancel,
             or is past a limit: 6 hours, 4 to 384 kHz, 64 channels.
+
+    Examples:
+        >>> save_audio("take.wav", torch.zeros(48000), 48000)
+        >>> audio, rate = load_audio("take.wav", 16000)
+        >>> len(audio), rate
+        (16000, 16000)
     """
     audio = bytearray()  # it grows in place, so a long file is in memory once, and only at the rate asked for
     with AudioReader(path, sample_rate) as reader:

@@ -64,7 +64,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _choose(texts: list[str], is_table: bool, source: Path, where: str) -> Path:
-    """The first reading of a line that exists, or else the one to report as missing."""
+    """Of the paths that a line could mean, the first that exists, or else the one to report as missing."""
     if found := next(filter(os.path.exists, (_locate(text, source, where) for text in texts)), None):
         return found
     if (scp_line := re.fullmatch(r"[\w.-]+ +(.+)", texts[0])) and _exists(scp_line[1], source):

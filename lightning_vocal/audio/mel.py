@@ -37,6 +37,10 @@ class MelSpec:
         normalize: Give each filter the same area (librosa's `norm="slaney"`), not the same height.
         power: 1 filters the magnitude, 2 the energy.
         epsilon: Added to the energy, under the magnitude's square root: 1e-6 in VITS, 1e-9 in HiFi-GAN.
+
+    Examples:
+        >>> MelSpec(hop_length=441)(torch.zeros(2, 44100)).shape
+        torch.Size([2, 128, 100])
     """
 
     sample_rate: int = 44100

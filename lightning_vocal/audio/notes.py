@@ -123,7 +123,7 @@ def _read_csv(path: Path) -> list[Note]:
 
 
 def _read_without_header(path: Path) -> list[Note]:
-    """Ours is start, end and pitch. The annotation tool Tony writes start, Hz and duration."""
+    """Read rows of start, end and pitch, or of start, Hz and duration, as the tool Tony writes them."""
     rows, faults = read_rows(path), []
     for keys in (("start", "end", "pitch"), ("start", "hertz", "duration")):
         try:

@@ -62,7 +62,7 @@ class VarianceMonitor(Callback):
         keep = torch.compiler.disable(self._keep)
         self._hooks = [known[name].register_forward_hook(partial(keep, name)) for name in self._names]
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
         # A module that steps several optimizers adds several to `global_step` in one batch.
         stride = len(trainer.optimizers) or 1
@@ -82,7 +82,7 @@ class VarianceMonitor(Callback):
         # A copy, as the next layer may work in place.
         self._rows[name] = tensor.detach().movedim(self._feature_dim, -1).flatten(end_dim=-2).clone()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         rows, self._rows, self._watching = self._rows, {}, False
         if not self._is_due(trainer.global_step):
             return
@@ -104,7 +104,7 @@ class VarianceMonitor(Callback):
                     f"Its spread is {value:.3g}, and min_value is {self._min_value:g}."
                 )
 
-    def on_fit_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_fit_end(self, *_: Any) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         self._rows, self._watching = {}, False

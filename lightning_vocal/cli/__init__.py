@@ -1,7 +1,6 @@
 """The `lightning-vocal` command.
 
-Each command is a function in the module of its name. It imports torch only once it runs, so that `--help`
-answers at once.
+Each command is a function of its name. It imports torch only once it runs, so that `--help` answers at once.
 """
 
 import sys
@@ -11,12 +10,11 @@ from importlib.metadata import version
 from jsonargparse import ArgumentParser
 
 from lightning_vocal.cli.arguments import run_command
-from lightning_vocal.cli.compare import compare
 from lightning_vocal.cli.demo import demo
-from lightning_vocal.cli.evaluate import evaluate
 from lightning_vocal.cli.export import export
 from lightning_vocal.cli.fit import run_trainer
 from lightning_vocal.cli.messages import plain_messages
+from lightning_vocal.cli.scores import compare, evaluate, score
 from lightning_vocal.cli.segment import segment
 from lightning_vocal.cli.vocode import vocode
 
@@ -51,6 +49,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     with plain_messages(command):
         if function := _COMMANDS[command][0]:
-            run_command(function, argv[1:])  # type: ignore[arg-type]
+            run_command(function, argv[1:], score if function in (compare, evaluate) else None)
         else:
             run_trainer(command, argv[1:])

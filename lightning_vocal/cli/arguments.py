@@ -18,14 +18,25 @@ if TYPE_CHECKING:
     import torch
 
 
-def run_command(function: Callable[..., None], argv: Sequence[str]) -> None:
-    """Call `function` with the arguments in `argv`. Its keyword-only parameters are the flags."""
+def run_command(
+    function: Callable[..., None], argv: Sequence[str], shared: Callable[..., Any] | None
+) -> None:
+    """Call `function` with the arguments in `argv`. The flags are its keywords, and those of `shared`."""
     doc = docstring_parser.parse(function.__doc__ or "")
+    parameters = [each for each in signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
     helps = {each.arg_name: each.description for each in doc.params}
+    if shared is not None:
+        parameters += [
+            each for each in signature(shared).parameters.values() if each.kind == each.KEYWORD_ONLY
+        ]
+        helps |= {
+            each.arg_name: each.description for each in docstring_parser.parse(shared.__doc__ or "").params
+        }
     parser = ArgumentParser(
         prog=f"lightning-vocal {function.__name__}", description=doc.description, formatter_class=_PlainHelp
     )
-    for name, parameter in signature(function).parameters.items():
+    for parameter in parameters:
+        name = parameter.name
         options, required = _spelling(parameter.annotation), parameter.default is Parameter.empty
         options |= {"help": helps[name]} | ({} if required else {"default": parameter.default})
         if parameter.kind == Parameter.KEYWORD_ONLY:
@@ -41,7 +52,7 @@ def run_command(function: Callable[..., None], argv: Sequence[str]) -> None:
 
 
 def _spelling(kind: Any) -> dict[str, Any]:
-    """As other commands spell it, and never as YAML: a bare `--overwrite`, `--metrics a b`, `--out 1e3`."""
+    """The parser's options for a type, so that `--overwrite`, `--metrics a b` and `--out 1e3` work."""
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     if kind is bool:
@@ -89,13 +100,12 @@ def read_yaml(path: Path) -> Any:
         raise UsageError(f"{path} is not valid YAML: {error}") from None
 
 
-def pitch_options(tracker: Any, f0_range: Sequence[float] | None) -> dict[str, Any]:
+def pitch_options(tracker: Any, f0_range: tuple[float, float] | None) -> dict[str, Any]:
     """`--tracker` and `--f0-range`, checked, as the keywords of whatever tracks pitch."""
-    from lightning_vocal.audio import F0_RANGE, check_tracker
+    from lightning_vocal.audio import F0_RANGE, PitchTracker
 
-    options = {"tracker": tracker, "f0_range": tuple(f0_range or F0_RANGE)}
-    check_tracker(**options)
-    return options
+    checked = PitchTracker(tracker, f0_range or F0_RANGE)
+    return {"tracker": checked.method, "f0_range": tuple(checked.f0_range)}
 
 
 def choose_device(name: str | None) -> "torch.device":

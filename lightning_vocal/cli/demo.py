@@ -11,13 +11,10 @@ from rich.table import Column, Table
 
 from lightning_vocal.cli.arguments import check_flag, check_folder, pitch_options
 from lightning_vocal.errors import UsageError
-from lightning_vocal.files import write_text
 from lightning_vocal.outputs import Outputs
 
 FORMAT_VERSION = 1
-_MARKER = ".lightning-vocal-demo"  # --overwrite deletes only in a folder that has it
 _PRODUCTS = ("summary.json", "vocoder.ckpt", "generated", "reference", "logs", "synthetic")
-_OWN_NAMES = ("summary.json", "vocoder.ckpt", "logs/events.out.tfevents.*", "synthetic/phrase_??.wav")
 _ROWS = {
     "val/blurred_mel_l1": ("Mel distance, from a blurred mel", "lower", ".2f"),
     "val/mel_l1": ("Mel distance", "lower", ".2f"),
@@ -51,52 +48,33 @@ def demo(
     check_folder(out)
     check_flag(steps >= 1, "--steps must be at least 1")
     check_flag(0 <= seed < 2**32, f"--seed must be from 0 to {2**32 - 1}")
-    outputs = Outputs(out, "demo", recognize=lambda _: True)  # before the record, the marker vouched for all
-    earlier = _earlier_run(outputs, overwrite)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     with console.status("Loading PyTorch"):
         from lightning_vocal.audio import find_recordings
         from lightning_vocal.training import demo_data, train_demo, write_synthetic
 
     tracking = pitch_options(tracker, f0_range)
+    inputs = [] if folder is None else [each.path for each in find_recordings(folder, missing_ok=True)]
+    outputs = Outputs(out, "demo", overwrite=overwrite, inputs=inputs)
+    if not outputs.lines and (present := [out / name for name in _PRODUCTS if (out / name).exists()]):
+        raise UsageError(
+            f"{present[0]} is not from an earlier demo of this release. Move it, or choose another --out."
+        )
+    earlier = outputs.earlier()
+    outputs.check([*earlier, out / "summary.json", out / "vocoder.ckpt"])
     if folder is None:
         console.print("No folder given, so the data is synthetic: singing that this package makes up.")
-        _claim(out, earlier)
         with console.status("Singing"):
-            write_synthetic(out / "synthetic")
-        data = demo_data(out / "synthetic", steps, seed, **tracking)
+            earlier = list(set(earlier) - set(write_synthetic(outputs)))
     else:
-        recordings = find_recordings(folder, missing_ok=True)
-        if doomed := {each.path.resolve() for each in recordings} & set(map(Path.resolve, earlier)):
-            raise UsageError(f"{min(doomed)} is an input and would be overwritten. Choose another --out.")
-        console.print(f"Found {len(recordings)} recording{'s' * (len(recordings) > 1)} in {folder}.")
-        data = demo_data(folder, steps, seed, **tracking)
-        _claim(out, earlier)  # only now that the recordings are known to be good
+        console.print(f"Found {len(inputs)} recording{'s' * (len(inputs) > 1)} in {folder}.")
+    data = demo_data(folder or out / "synthetic", steps, seed, **tracking)
 
+    outputs.remove(earlier)  # only now that the recordings are known to be good
     first, last = train_demo(data, outputs, steps, seed, console, **tracking)
     summary = {"format_version": FORMAT_VERSION, "first": first, "last": last}
-    write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+    outputs.write(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     _report(console, first, last, out, synthetic=folder is None)
-
-
-def _earlier_run(outputs: Outputs, overwrite: bool) -> list[Path]:
-    """The files that this run will replace, if it may."""
-    out = outputs.folder
-    outputs.check()
-    present = [out / name for name in _PRODUCTS if (out / name).exists()]
-    if present and not (out / _MARKER).exists():
-        raise UsageError(f"{present[0]} exists and is not from an earlier demo. Choose another --out.")
-    if present and not overwrite:
-        raise UsageError(f"{out} holds an earlier run. Choose another --out, or pass --overwrite.")
-    clips = (path for kind in ("generated", "reference") for path in (out / kind).rglob("*.wav"))
-    return [*(path for pattern in _OWN_NAMES for path in out.glob(pattern)), *filter(outputs.owns, clips)]
-
-
-def _claim(out: Path, earlier: list[Path]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).touch()
-    for path in earlier:
-        path.unlink()
 
 
 def _report(

@@ -2,12 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from lightning_vocal.cli.arguments import allow_local_imports, read_yaml
 from lightning_vocal.errors import UsageError
-from lightning_vocal.runs import CONFIG_HEADER, saved_configs
+from lightning_vocal.outputs import CONFIG_HEADER, saved_configs
 from lightning_vocal.tables import read_text
 
 _SETTINGS = """\
@@ -23,6 +24,7 @@ settings, each of which overrides those before it:
 
 Modules in the working folder can be imported.
 """
+_CONFIG_FLAGS = ("-c", "--config")
 _RECIPES = Path(__file__).parents[1] / "training" / "recipes"
 _OVERLAYS = {"finetune", "multi_gpu"}  # they change nsf_hifigan, or a config, and are not whole by themselves
 
@@ -33,7 +35,7 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
     settings = ["--help" if setting == "--help-all" else setting for setting in settings]
     allow_local_imports()
     is_named = any(
-        setting.split("=")[0].startswith(("-c", "--config")) or setting.split("=")[0] == "--model"
+        setting.split("=")[0].startswith(_CONFIG_FLAGS) or setting.split("=")[0] == "--model"
         for setting in settings
     )
     saved = _saved_settings(command, args, is_named or not _OVERLAYS.issuperset(args.recipe))
@@ -41,30 +43,27 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
         args.recipe.insert(0, "nsf_hifigan")
     recipes = [f"--config={_RECIPES / name}.yaml" for name in args.recipe]
 
-    typed = [*settings, *(text for text in _config_texts(saved + settings) if CONFIG_HEADER not in text)]
-    apply = args.resume and not any("resume_settings" in text for text in typed)
+    settings = list(_with_checked_configs(saved + recipes + settings))
 
     from lightning_vocal.cli.lightning_cli import run
 
-    run(
-        command,
-        saved + recipes + settings,
-        args.folder,
-        resume=args.resume,
-        overwrite=args.overwrite,
-        apply=apply,
-    )
+    run(command, settings, args.folder, resume=args.resume, overwrite=args.overwrite)
 
 
-def _config_texts(settings: Sequence[str]) -> list[str]:
-    """The config files' contents. A slip in their syntax is named here, before anything slow is loaded."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-c", "--config", action="append", default=[])
-    paths = [Path(text) for text in parser.parse_known_args(settings)[0].config if os.path.isfile(text)]  # noqa: PTH113
-    for path in paths:
-        if not isinstance(read_yaml(path), dict):
+def _with_checked_configs(settings: Sequence[str]) -> Iterator[str]:
+    """The settings, with old configs migrated. A syntax error is named before anything slow is loaded."""
+    for before, setting in pairwise(["", *settings]):
+        yield setting
+        flag, _, value = setting.partition("=")
+        text = value if flag in _CONFIG_FLAGS else setting if before in _CONFIG_FLAGS else ""
+        if not os.path.isfile(text):  # noqa: PTH113 (a config may be given as text too long for a path)
+            continue
+        if not isinstance(config := read_yaml(path := Path(text)), dict):
             raise UsageError(f"{path} holds no settings. A config has the keys model, data and trainer.")
-    return [read_text(path) for path in paths]
+        match config:  # format 1 saved this value whether or not it had been chosen
+            case {"format_version": 1, "model": {"init_args": {"resume_settings": "checkpoint"}}}:
+                if CONFIG_HEADER in read_text(path):
+                    yield "--model.resume_settings=null"
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -105,7 +104,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 
 def _saved_settings(command: str, args: argparse.Namespace, is_named: bool) -> list[str]:
-    """The run's own config, where a run is taken up again and no model or config is named."""
+    """The flag for the run's saved config, if a run is continued and no model or config is named."""
     if args.folder is None:
         if args.resume:
             raise UsageError(

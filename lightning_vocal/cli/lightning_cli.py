@@ -8,32 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import lightning_vocal.training  # noqa: F401 (a class that has been imported can be named without its path)
 from lightning_vocal import strategies
-from lightning_vocal.cli.checkpoints import AtomicCheckpointIO, is_url
 from lightning_vocal.cli.messages import config_error
-from lightning_vocal.cli.run_folder import OpenRun, Plan, plan_fit
+from lightning_vocal.cli.progress_bar import CompactProgressBar
 from lightning_vocal.cli.termination import TERMINATED, SaveOnSigterm
-from lightning_vocal.compat import hide_broken_mpi
+from lightning_vocal.distributed import cluster_plugins
 from lightning_vocal.errors import UsageError
 from lightning_vocal.gan import GANModule
-from lightning_vocal.runs import RunFolder, locked
+from lightning_vocal.outputs import RunFolder, locked
+from lightning_vocal.outputs.checkpoint_io import AtomicCheckpointIO, is_url
+from lightning_vocal.outputs.fit import OpenRun, Plan, plan_fit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in which a saved `resume_settings` is null unless it was chosen
 
 
-def run(
-    command: str, settings: list[str], folder: Path | None, *, resume: bool, overwrite: bool, apply: bool
-) -> None:
-    """Fit, validate or test. With `apply`, a GAN's optimizers take the config's settings on resuming."""
-    hide_broken_mpi()
+def run(command: str, settings: list[str], folder: Path | None, *, resume: bool, overwrite: bool) -> None:
+    """Fit, validate or test."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -43,7 +42,8 @@ def run(
         with ExitStack() as stack:
             if command == "fit":
                 start = _prepare_fit(cli, stack, homes, resume, overwrite)
-                if apply and isinstance(cli.model, GANModule):
+                chosen = any(key.endswith(".resume_settings") and value for key, value in cli.config.items())
+                if resume and not chosen and isinstance(cli.model, GANModule):
                     cli.model.resume_settings = "new"
             elif start is None and folder is None:
                 rank_zero_warn("With no --run or --ckpt_path, the module is scored as its config builds it.")
@@ -86,7 +86,7 @@ def _prepare_fit(cli: "_CLI", stack: ExitStack, homes: list[Path], resume: bool,
 
 
 class _CLI(LightningCLI):
-    """It does not run the command: doing so, LightningCLI would build whatever classes a checkpoint names."""
+    """Only builds. Running the command, LightningCLI would build whatever classes a checkpoint names."""
 
     def __init__(self, command: str, settings: list[str], folder: Path | None) -> None:
         self.command, self.folder = command, folder
@@ -144,6 +144,15 @@ class _CLI(LightningCLI):
             if self.config.trainer.logger in (None, True):
                 name, version = ("logs", "") if self.command == "fit" else (self.command, None)
                 kwargs["logger"] = TensorBoardLogger(self.folder, name, version, default_hp_metric=False)
+        given = self.config_init.trainer
+        if not (
+            _holds(given.plugins, ClusterEnvironment) or getattr(given.strategy, "cluster_environment", None)
+        ):
+            kwargs["plugins"] = [*_listed(given.plugins), *cluster_plugins()]
+        if given.enable_progress_bar is not False and not (
+            given.barebones or _holds(given.callbacks, ProgressBar)
+        ):
+            kwargs["callbacks"] = [*_listed(given.callbacks), CompactProgressBar()]
         try:
             return super().instantiate_trainer(**kwargs)
         except (ValueError, TypeError) as error:  # the Trainer's constructor only checks its settings
@@ -158,8 +167,16 @@ class _CLI(LightningCLI):
     def dump(self) -> str:
         """The whole config, without what holds for this start only."""
         config = self.config.clone()
-        config.ckpt_path, config.weights_only = None, True
+        config.ckpt_path, config.weights_only, config.format_version = None, True, FORMAT_VERSION
         return self.parser.dump(config, skip_none=False)
+
+
+def _listed(setting: Any) -> list[Any]:
+    return setting if isinstance(setting, list) else [setting] if setting else []
+
+
+def _holds(setting: Any, kind: type) -> bool:
+    return any(isinstance(each, kind) for each in _listed(setting))
 
 
 def _format_version(text: str | int) -> int:

@@ -22,12 +22,12 @@ def plain_messages(command: str) -> Iterator[None]:
         return f"Warning: {printable(str(message))}\n"
 
     def thread_failed(failure: Any) -> None:
-        """A logger's thread fails on a full disk, and the main thread hears of that too."""
+        """Hide a logger thread's failure on a full disk, which the main thread reports as well."""
         if not isinstance(failure.exc_value, OSError):
             hook(failure)
 
     hook, threading.excepthook = threading.excepthook, thread_failed
-    formatter, warnings.formatwarning = warnings.formatwarning, warning_line  # type: ignore[assignment]
+    formatter, warnings.formatwarning = warnings.formatwarning, warning_line
     try:
         yield
     except KeyboardInterrupt:

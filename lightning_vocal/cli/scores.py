@@ -1,12 +1,15 @@
-"""What `evaluate` and `compare` share: their flags as the function's arguments, and the terminal's view."""
+"""`lightning-vocal compare`, and `evaluate`, which is the same for one system."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jsonargparse import ArgumentError, ArgumentParser
-from rich.console import Console
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
 
 from lightning_vocal.cli.arguments import (
     allow_local_imports,
@@ -23,27 +26,93 @@ if TYPE_CHECKING:
     from lightning_vocal.metrics import ClipMetric
 
 FORMAT_VERSION = 1  # of a file of metrics
+_STYLES = {"best": "bold", "tied": "underline", "": ""}
+_SIGNS = {"best": "*", "tied": "~", "": " "}  # for a log file, which keeps no style
 _MAX_LISTED = 20  # of each kind in the terminal; summary.json and the report have them all
+
+
+def compare(systems: Sequence[str], *, out: Path, reference: str | None = None, **flags: Any) -> None:
+    """Compare several systems on the clips that all of them have, with paired intervals and tests.
+
+    Args:
+        systems: NAME=PATH for each system. A path is a folder, a list of files, a wav.scp or one recording.
+        out: The folder that gets table.md, table.tex, scores.csv, summary.json and report.html.
+        reference: What should have been sung, under the same names.
+    """
+    paths = {}
+    for system in systems:
+        name, _, path = system.partition("=")
+        check_flag(bool(name.strip() and path), f"A system is given as NAME=PATH, not as {system!r}")
+        check_flag(name not in paths, f"Two systems are named {name!r}")
+        paths[name] = path
+    summary = score(paths, reference, out, **flags)
+    _show(
+        summary,
+        _table_of_several(summary),
+        f"table.md, table.tex, scores.csv, summary.json, report.html in {out}",
+    )
+
+
+def evaluate(
+    generated: str, reference: str | None = None, *, out: Path, worst: int = 8, **flags: Any
+) -> None:
+    """Score generated recordings against the references, lyrics or notes of the same names.
+
+    Args:
+        generated: A folder, a list of files, a wav.scp or one recording.
+        reference: The same, for what should have been sung.
+        out: The folder that gets scores.csv, summary.json and report.html.
+        worst: How many clips to play and draw in the report.
+    """
+    check_flag(worst >= 0, f"--worst must be 0 or more, not {worst}")
+    summary = score(generated, reference, out, worst, **flags)
+    _show(summary, _table_of_one(summary), f"scores.csv, summary.json, report.html in {out}")
 
 
 def score(
     systems: dict[str, str] | str,
+    reference: str | None,
+    out: Path,
+    worst: int = 0,
     *,
-    metrics: Sequence[str],
-    config: Path | None,
-    tracker: str,
-    f0_range: tuple[float, float] | None,
-    device: str | None,
-    **options: Any,
+    items: Path | None = None,
+    metrics: Sequence[str] = ("default",),
+    config: Path | None = None,
+    align: Literal["dtw", "none"] = "dtw",
+    semitones: float = 0.0,
+    f0_range: tuple[float, float] | None = None,
+    tracker: Literal["builtin", "swift-f0"] = "builtin",
+    sample_rate: int | None = None,
+    device: str | None = None,
+    segmenter: str | None = None,
+    embedder: str | None = None,
+    whisper: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Check the flags, score, write the files and return the summary."""
-    check_folder(options["out"])
-    rate = options["sample_rate"]
-    check_flag(
-        rate is None or 8000 <= rate <= 192000, f"--sample-rate must be from 8000 to 192000 Hz, not {rate}"
-    )
+    """Score, write the files and return the summary. The keywords are the flags of both commands.
 
-    from lightning_vocal.evaluation import METRIC_NAMES, compare
+    Args:
+        items: A CSV with `name`, and any of `lyrics`, `language`, `notes`, `prompt` and `group`.
+        metrics: Any of mel_l1, mstft, mcd, pitch and duration, which are the default beside a reference, and
+            of mcd_c0, score, pesq, voice, singer, lyrics and fad. The last four download a model.
+        config: A YAML file that lists further metrics by class_path. With `--metrics none`, only those run.
+        align: How mel_l1, mcd and pitch pair frames; none suits a vocoder.
+        semitones: How far above the reference and the notes the clips were meant to be sung.
+        f0_range: The lowest and highest pitch to look for, in Hz. Default: 50 2200.
+        tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
+        sample_rate: Score at this rate, in Hz. By default, the lowest among each clip's files.
+        device: Such as cpu or cuda:1. By default, a CUDA device if there is one.
+        segmenter: Weights for voice and singer: a hub name, file or folder.
+        embedder: Weights for singer: a hub name, file or folder.
+        whisper: The model for lyrics and fad: a hub name or folder. By default, openai/whisper-small.
+        overwrite: Replace the results of an earlier run, but never an input or any other file.
+    """
+    check_folder(out)
+    allowed = sample_rate is None or 8000 <= sample_rate <= 192000
+    check_flag(allowed, f"--sample-rate must be from 8000 to 192000 Hz, not {sample_rate}")
+
+    from lightning_vocal import evaluation
+    from lightning_vocal.evaluation import METRIC_NAMES
 
     names = " ".join(metrics).lower().replace(",", " ").split()
     known = bool(names) and set(names) <= {*METRIC_NAMES, "none"}
@@ -53,11 +122,62 @@ def score(
         *(_read_metrics(config) if config else []),
     ]
     check_flag(bool(wanted), "--metrics none needs a -c file of metrics")
-    options |= pitch_options(tracker, f0_range)
-    return compare(systems, metrics=wanted, device=choose_device(device), **options).summary
+    return evaluation.compare(
+        systems,
+        reference,
+        items=items,
+        metrics=wanted,
+        out=out,
+        align=align,
+        semitones=semitones,
+        **pitch_options(tracker, f0_range),
+        sample_rate=sample_rate,
+        device=choose_device(device),
+        segmenter=segmenter,
+        embedder=embedder,
+        whisper=whisper,
+        worst=worst,
+        overwrite=overwrite,
+    ).summary
 
 
-def show_skipped(console: Console, skipped: list[dict[str, str]], whose: str = "") -> None:
+def _show(summary: dict[str, Any], table: RenderableType, files: str) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    _show_skipped(console, summary["skipped"])
+    for system, entry in summary.get("systems", {}).items():
+        _show_skipped(console, entry["skipped"], f" because of {system}")
+    console.print(table)
+    for remark in summary["remarks"]:
+        console.print(printable(remark))
+    print(printable(f"Wrote {files}"))
+
+
+def _table_of_one(summary: dict[str, Any]) -> RenderableType:
+    from lightning_vocal.evaluation import MEAN_COLUMNS, mean_cells
+
+    columns = [Column(heading, justify="right") for heading in MEAN_COLUMNS[1:]]
+    table = Table(
+        MEAN_COLUMNS[0], *columns, title=f"{summary['clips']} scored, {len(summary['skipped'])} skipped"
+    )
+    for cells in mean_cells(summary):
+        table.add_row(*cells)
+    return table
+
+
+def _table_of_several(summary: dict[str, Any]) -> RenderableType:
+    """A row for each score, as a terminal is too narrow for a column each."""
+    from lightning_vocal.evaluation import grid
+
+    figures = grid(summary)
+    columns = [Column(printable(name), justify="right", overflow="fold") for name, _ in figures.rows]
+    table = Table(Column("score", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for place, heading in enumerate(figures.headings):
+        cells = [row[place] for _, row in figures.rows]
+        table.add_row(heading, *(Text(_SIGNS[cell.mark] + cell.text, _STYLES[cell.mark]) for cell in cells))
+    return Group(table, Text("* is the best, and ~ is not significantly worse.", "dim"))
+
+
+def _show_skipped(console: Console, skipped: list[dict[str, str]], whose: str = "") -> None:
     by_reason = defaultdict(list)
     for entry in skipped:
         by_reason[entry["reason"]].append(entry)

@@ -13,7 +13,7 @@ _BATCHES_A_POLL = 10  # on several ranks, where asking is a collective
 
 
 class SaveOnSigterm(Callback):
-    """It replaces Lightning's handler, which runs a collective in the middle of whatever it cuts."""
+    """Saves and exits after the current batch. Lightning's handler would run a collective in mid-step."""
 
     def __init__(self, home: Path | None) -> None:
         self.home, self.received, self.batches = home, False, 0
@@ -22,7 +22,7 @@ class SaveOnSigterm(Callback):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._receive)  # the Trainer puts the original back when it ends
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.batches += 1
         if trainer.world_size > 1 and self.batches % _BATCHES_A_POLL:
             return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import Progress
@@ -12,10 +12,6 @@ from lightning_vocal.cli.arguments import check_flag, check_folder, choose_devic
 from lightning_vocal.cli.messages import Failures
 from lightning_vocal.files import safe_path
 from lightning_vocal.outputs import Outputs
-
-if TYPE_CHECKING:
-    from lightning_vocal.audio import Recording
-    from lightning_vocal.vocoder import Generator
 
 _MAX_SEMITONES = 24
 
@@ -74,18 +70,19 @@ def vocode(
     generator = load_vocoder(model).to(choose_device(device))
     generator.stochastic = not no_noise
     jobs = [(source, safe_path(out, source.name, ".wav")) for source in sources]
-    outputs = _checked_outputs(out, jobs, generator, overwrite)
+    outputs = Outputs(out, "vocode", overwrite=overwrite, inputs=[source.path for source in sources])
+    outputs.check(target for _, target in jobs)
 
     console, failures = Console(stderr=True), Failures()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Vocoding", total=len(jobs))
         for done, (source, target) in enumerate(jobs, 1):
             torch.manual_seed(seed)  # for each file, so that it sounds the same alone or among others
-            with failures.of(source):
+            with failures.of(source), outputs.writing(target) as temporary:
                 vocode_file(
                     generator,
                     source,
-                    target,
+                    temporary,
                     semitones=semitones,
                     mel_layout=mel_layout,
                     mel_base=mel_base,
@@ -93,27 +90,8 @@ def vocode(
                     progress=partial(bar.advance, task),
                     **tracking,
                 )
-                outputs.add(target)
             bar.update(task, completed=done)
 
     if written := len(jobs) - len(failures):
         print(f"Wrote {written} {'file' if written == 1 else 'files'} to {out}.")
     failures.report(len(jobs))
-
-
-def _checked_outputs(
-    out: Path, jobs: list[tuple["Recording", Path]], generator: "Generator", overwrite: bool
-) -> Outputs:
-    """The folder's record, once it is known that every target can be written and replaces nothing else."""
-    from lightning_vocal.vocoder import is_first_release_output
-
-    source_of, inputs = {target: source for source, target in jobs}, {source.path for source, _ in jobs}
-
-    def recognize(target: Path) -> bool:
-        source = source_of[target]  # beside its source, a WAV of its name and length is likely its master
-        is_beside = target.parent.samefile(source.path.parent)
-        return not is_beside and is_first_release_output(target, source, generator)
-
-    outputs = Outputs(out, "vocode", overwrite=overwrite, inputs=inputs, recognize=recognize)
-    outputs.check(source_of)
-    return outputs

@@ -1,9 +1,8 @@
-"""The Trainer's list of callbacks, and a hook that comes before all of Lightning's."""
+"""The Trainer's list of callbacks, the monitors among them, and a hook that comes before Lightning's."""
 
-from types import SimpleNamespace
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 
@@ -21,30 +20,24 @@ def drop_callback(trainer: Any, callback: Callback) -> None:
     trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
 
-def save_by_the_clock(trainer: Any) -> None:
-    """Serve each `ModelCheckpoint(train_time_interval=...)`, which does nothing under manual optimization.
+def saves_each_epoch(saver: ModelCheckpoint, trainer: Trainer) -> bool:
+    return saver.every_n_epochs == 1 and saver._should_save_on_train_epoch_end(trainer)
 
-    It is shown a module that optimizes automatically, and then goes by rank 0's clock on all ranks.
-    """
-    automatic: Any = SimpleNamespace(automatic_optimization=True)
-    for saver in trainer.callbacks:
-        if isinstance(saver, ModelCheckpoint) and saver._train_time_interval is not None:
-            ModelCheckpoint.on_train_batch_end(
-                saver, trainer, automatic, None, None, trainer.fit_loop.batch_idx
-            )
+
+def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    candidates = saver._monitor_candidates(trainer)
+    saver._save_topk_checkpoint(trainer, candidates)
+    saver._save_last_checkpoint(trainer, candidates)
 
 
 class EarlyCallback(Callback):
-    """A callback that meets the module before the Trainer checks which steps it has.
-
-    It guarantees that a module with `synthesize` and no `validation_step` is validated all the same.
-    """
+    """A callback with a hook that runs before the Trainer checks which steps the module has."""
 
     def _on_attach(self, module: LightningModule) -> None:
         """Called before `setup`, and before every other hook."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # No hook runs that early, but the Trainer does lend each callback the module's `log`.
+        # No hook runs that early, but the Trainer does set each callback's `log` to the module's.
         super().__setattr__(name, value)
         if name == "log" and isinstance(module := getattr(value, "__self__", None), LightningModule):
             self._on_attach(module)

@@ -10,8 +10,6 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_vocal.errors import UsageError
-
 _BUCKET_BYTES = 250 * 2**20  # as DistributedDataParallel broadcasts
 
 
@@ -20,10 +18,12 @@ def ddp_options(strategy: DDPStrategy) -> dict[str, Any]:
     return strategy._ddp_kwargs
 
 
+def has_comm_state(strategy: DDPStrategy) -> bool:
+    return strategy._ddp_comm_state is not None
+
+
 def wrap_in_ddp(strategy: DDPStrategy, module: nn.Module) -> DistributedDataParallel:
     """Wrap one of several networks, with the strategy's options and communication hook."""
-    if strategy._ddp_comm_state is not None:  # PowerSGD's, for one, is keyed by the index of the bucket
-        raise UsageError("One ddp_comm_state cannot serve two networks. Use Lightning's DDPStrategy for it.")
     wrapper = strategy._setup_model(module)
     _register_ddp_comm_hook(wrapper, None, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper)
     return wrapper
@@ -40,30 +40,16 @@ def broadcast_from_rank_zero(tensors: list[Tensor]) -> None:
 
 
 @contextmanager
-def buffers_of_rank_zero(model: nn.Module) -> Iterator[None]:
-    """Lend every rank rank 0's running statistics, so that all evaluate one model. A collective.
-
-    DDP does so only after a step that reduced gradients, and in a forward, which a rank with no batch never
-    reaches. FSDP2 never does.
-    """
-    ddp = model if isinstance(model, DistributedDataParallel) and model.broadcast_buffers else None
-    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
-    buffers = [buffer for norm in norms for buffer in norm.buffers()]
-    if ddp:
-        ddp._assign_modules_buffers()  # a buffer may have been replaced since the last step
-        buffers = ddp.modules_buffers
-    would_sync = bool(ddp and ddp.require_forward_param_sync)
-    own = [buffer.clone() for buffer in buffers] if dist.get_rank() else []
+def without_buffer_sync(ddp: DistributedDataParallel) -> Iterator[list[Tensor]]:
+    """Yield the buffers that DDP broadcasts in a forward pass, and stop it from doing so inside the block."""
+    ddp._assign_modules_buffers()  # a buffer may have been replaced since the last step
+    would_sync, ddp.require_forward_param_sync = ddp.require_forward_param_sync, False
     try:
-        if ddp:
-            ddp.require_forward_param_sync = False
-        for buffer in buffers:
-            shared = buffer.contiguous()
-            dist.broadcast(shared, 0)
-            buffer.copy_(shared)
-        yield
+        yield ddp.modules_buffers
     finally:
-        for buffer, saved in zip(buffers, own, strict=False):
-            buffer.copy_(saved)
-        if ddp:
-            ddp.require_forward_param_sync = would_sync
+        ddp.require_forward_param_sync = would_sync
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether the module is a batch or instance norm, whose buffers are running statistics."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)

@@ -33,7 +33,7 @@ def has_gathered(module: FSDPModule) -> bool:
 
 
 def clear_forward_state(module: FSDPModule) -> None:
-    """Forget the forwards that no backward will follow, finished or not.
+    """Clear FSDP2's record of forward passes that no backward pass will follow, finished or not.
 
     The public `reset_iter_state` is missing from torch 2.11, raises before the first forward, reshards,
     and drops gradients that are being accumulated.

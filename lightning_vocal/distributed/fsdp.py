@@ -34,7 +34,7 @@ def forget_forwards(model: nn.Module) -> None:
 
 
 def prepare_for_inference(model: nn.Module) -> None:
-    """Make forwards under `torch.inference_mode` safe for later training. All ranks must call it.
+    """Make forward passes under `torch.inference_mode` safe for later training. All ranks must call it.
 
     FSDP2 makes the tensors for its whole parameters in the first forward and keeps them for good. Made in
     inference mode they could never be trained, so they are made here, one module at a time.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sized
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,38 +9,32 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_vocal.compat import (
-    put_callback_first,
-    set_last_batch,
-    train_loaders,
-    uncount_batch,
-    validating_together,
-)
+from lightning_vocal.compat import Patches, put_callback_first, set_last_batch, train_loaders, uncount_batch
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 
 
 def keep_lockstep(trainer: Trainer) -> None:
-    """Call before training starts; a second call does nothing."""
+    """Keep the ranks in step for this fit. Call it before training starts; a second call does nothing."""
     if trainer.world_size > 1:
         put_callback_first(trainer, _Lockstep())
 
 
 class _Lockstep(Callback):
     def __init__(self) -> None:
-        self._training = ExitStack()
+        self._patches = Patches()
         self._settled_epoch: int | None = None  # one whose length the ranks agree on, and need not ask again
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settled_epoch = None
-        self._training.enter_context(validating_together(trainer))
+        self._patches.apply("validate together", trainer)
 
-    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
-        self._training.close()
+    def on_train_end(self, *_: Any) -> None:
+        self._patches.undo()
 
     on_exception = on_train_end  # type: ignore[assignment]
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         supply = _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES
         if self._settled_epoch != trainer.current_epoch:
             supply, exact = _least(trainer, supply)
@@ -88,7 +81,7 @@ def _least(trainer: Trainer, supply: int) -> tuple[int, bool]:
 
 
 def _has_exact_length(loader: object) -> bool:
-    """A user's own loader or sampler may only estimate its length, as many that fill batches by size do."""
+    """Whether `len(loader)` can be trusted. Many samplers that fill batches by size only estimate it."""
     parts = [loader]
     if isinstance(loader, DataLoader):
         if isinstance(loader.dataset, IterableDataset):

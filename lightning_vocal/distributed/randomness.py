@@ -1,4 +1,4 @@
-"""Python's, NumPy's and PyTorch's global random numbers, taken together."""
+"""Seeding, saving and restoring the global random generators of Python, NumPy and PyTorch."""
 
 import random
 from collections.abc import Iterator, Mapping

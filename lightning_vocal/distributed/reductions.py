@@ -25,7 +25,7 @@ class Ranks:
     world_size: int = 1
     replica: int = 0
     replicas: int = 1
-    leaders: tuple[int, ...] = (0,)  # by replica, the rank that speaks for it
+    leaders: tuple[int, ...] = (0,)  # by replica, the rank whose results count
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Ranks":

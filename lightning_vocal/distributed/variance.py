@@ -13,6 +13,10 @@ def compute_var(y: Tensor) -> Tensor:
     `y` is `(..., features)`: every other dimension counts rows. With a process group, all ranks must call
     this; they may have unequal numbers of rows, or none. The result is a scalar with the device and dtype of
     `y` (float32 for 16-bit input), is NaN if there are fewer than two rows in all, and has a gradient.
+
+    Examples:
+        >>> compute_var(torch.tensor([[1.0, 5], [2, 5], [3, 5]]))
+        tensor(0.5005)
     """
     if y.dim() < 2 or y.shape[-1] == 0 or not y.is_floating_point():
         raise UsageError(

@@ -128,7 +128,7 @@ def higher_is_better(key: str, metric: ClipMetric | None) -> bool | None:
 
 
 def _defaults(available: Collection[str]) -> list[str]:
-    """Beside a reference, nothing is downloaded unasked."""
+    """The metrics that `default` stands for. With a reference, none of them downloads a model."""
     if "reference" in available:
         return ["mel_l1", "mstft", "mcd", "pitch", "duration", *["score"] * ("notes" in available)]
     return [name for name in ("lyrics", "score") if _CHOICES[name].needs.split()[0] in available]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,13 +17,8 @@ from lightning_vocal.evaluation.choices import Settings, choose_metrics
 from lightning_vocal.evaluation.pairing import Pair, Side, pair_sources
 from lightning_vocal.evaluation.scoring import Scorer
 from lightning_vocal.evaluation.summary import of_one_system, remarks, summarize
-from lightning_vocal.evaluation.writing import (
-    check_comparison,
-    check_evaluation,
-    write_comparison,
-    write_evaluation,
-)
-from lightning_vocal.metrics import ClipMetric, LyricsError, drawing_options
+from lightning_vocal.evaluation.writing import check_folder, write_results
+from lightning_vocal.metrics import ClipMetric, LyricsError, Runner, drawing_options
 
 FORMAT_VERSION = 1
 _CAUSES_SHOWN = 10
@@ -84,6 +78,13 @@ def compare(
         whisper: The model for `lyrics` and `fad`.
         worst: For a path alone, how many clips the report plays and draws.
         overwrite: Replace earlier results in `out`, but never an input or any other file.
+
+    Examples:
+        >>> from lightning_vocal.audio import save_audio
+        >>> for folder, seconds in {"real": 2, "ours": 3}.items():
+        ...     save_audio(f"{folder}/song.wav", torch.rand(seconds * 8000), 8000)
+        >>> compare({"Ours": "ours"}, "real", metrics=["duration"]).rows
+        [{'system': 'Ours', 'name': 'song', 'duration_error': 1.0}]
     """
     several = isinstance(systems, Mapping)
     named = systems if isinstance(systems, Mapping) else {"generated": systems}
@@ -96,17 +97,16 @@ def compare(
         "sample_rate", sample_rate, sample_rate is None or 8000 <= sample_rate <= 192000, "8000 to 192000"
     )
     require_count("worst", worst, 0)
-    sources: dict[Side, str] = {**paths} | ({} if reference is None else {None: os.fspath(reference)})  # type: ignore[dict-item]
+    sources: dict[Side, str] = {**paths} | ({} if reference is None else {None: os.fspath(reference)})
     pairs, skipped = pair_sources(sources, None if items is None else Path(items))
     settings = Settings(align, semitones, tracker, (f0_range[0], f0_range[1]), segmenter, embedder, whisper)
     available = {key for pair in pairs for key, value in vars(pair.item).items() if value}
     chosen, expected = choose_metrics(metrics, settings, available | ({"reference"} if reference else set()))
     inputs = [Path(path) for path in (*sources.values(), items) if path is not None]
     inputs += [recording.path for pair in pairs for recording in pair.recordings.values()]
-    if out is not None and several:
-        outputs = check_comparison(Path(out), overwrite, inputs, len(pairs), len(paths))
-    elif out is not None:
-        check_evaluation(Path(out), overwrite, inputs)
+    outputs = (
+        None if out is None else check_folder(Path(out), overwrite, inputs, len(pairs), len(paths), several)
+    )
 
     scorer = _score(pairs, chosen, sample_rate, torch.device(device))
     skipped += scorer.skipped
@@ -133,21 +133,19 @@ def compare(
         for each in scorer.scored
     ]
     results = Results(summary if several else of_one_system(summary), rows)
-    if out is not None and several:
-        write_comparison(outputs, summary, rows, scorer.scored)
-    elif out is not None:
-        write_evaluation(Path(out), results.summary, rows, scorer.scored, worst, drawing_options(chosen))
+    if outputs is not None:
+        write_results(outputs, results.summary, rows, scorer.scored, worst, drawing_options(chosen))
     return results
 
 
 def _score(
     pairs: list[Pair], metrics: list[ClipMetric], sample_rate: int | None, device: torch.device
 ) -> Scorer:
-    scorer, console = Scorer(metrics, sample_rate, device), Console(stderr=True)
-    with ExitStack() as stack:
-        for metric in metrics:
-            stack.callback(metric.unload)
-            metric.load(device)
+    scorer, console = Scorer(Runner(metrics), sample_rate, device), Console(stderr=True)
+    with scorer.runner.loaded(device) as errors:
+        for place, metric in enumerate(metrics):
+            if place in errors:
+                raise errors[place]
             if isinstance(metric, LyricsError):
                 for language in {pair.item.language for pair in pairs if pair.item.language}:
                     metric.check_language(language)

@@ -40,7 +40,7 @@ def number(value: float | str | None) -> str:
 
 
 def difference(value: float) -> str:
-    """A small one keeps two digits, since its sign and its interval's are what a reader looks for."""
+    """A difference as text. A small one keeps two significant digits, so that its sign shows."""
     return f"{value:.2g}" if 0 < abs(value) < 0.01 else number(value)
 
 

@@ -72,7 +72,7 @@ def _item(row: dict[str, str], table: Path, line: int) -> Item:
 
 
 def _plain(name: str) -> str:
-    """Without what people and spreadsheets change: case, slashes, the extension, a number's leading zeros."""
+    """A name without what spreadsheets and people change: case, slashes, extension and leading zeros."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).casefold().replace("\\", "/").lstrip("'"))
     text = str(path.with_suffix("") if path.suffix in AUDIO_SUFFIXES else path)
     return text.lstrip("0") if text.isdecimal() else text

@@ -2,31 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from lightning_vocal.audio import Clip
-from lightning_vocal.errors import HookError, UsageError, explain, is_users_to_mend
+from lightning_vocal.errors import UsageError, explain, is_users_to_mend
 from lightning_vocal.evaluation.pairing import Pair, Skipped, read_pair
 from lightning_vocal.metrics import (
     ClipMetric,
+    Failure,
     LengthWarning,
-    State,
-    computed,
+    Runner,
+    Scores,
     forget_references,
     lengths_differ,
-    scored,
-    scores_whole_set,
-    updated,
 )
 
 _BATCH_SECONDS = 60
 
 Row = dict[str, float | str]
-_Batch = dict[Pair, dict[str, Clip]]
 
 
 class Scored(NamedTuple):
@@ -46,14 +42,13 @@ class Scorer:
         origins: The metric behind each score or text column, in the order in which they appeared.
     """
 
-    metrics: Sequence[ClipMetric]
+    runner: Runner
     sample_rate: int | None
     device: torch.device
     scored: list[Scored] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     origins: dict[str, ClipMetric] = field(default_factory=dict)
-    _states: dict[tuple[str, int], State] = field(default_factory=dict)  # by system and metric
-    _batch: _Batch = field(default_factory=dict)
+    _batch: dict[Pair, dict[str, Clip]] = field(default_factory=dict)
     _seconds: float = 0.0
 
     def add(self, pair: Pair) -> None:
@@ -73,49 +68,39 @@ class Scorer:
 
     def flush(self) -> None:
         batch, self._batch, self._seconds = self._batch, {}, 0.0
+        if not batch:
+            return
+        sets = {system: [clips[system] for clips in batch.values()] for system in next(iter(batch.values()))}
         with warnings.catch_warnings(action="ignore", category=LengthWarning):  # reported by name instead
-            if batch and self._try(batch):
-                self.skipped += filter(None, (self._try({pair: clips}) for pair, clips in batch.items()))
-        for metric in self.metrics:
+            outcomes = self.runner.score(sets, range(len(self.runner.metrics)))
+        for (pair, clips), outcome in zip(batch.items(), outcomes, strict=True):
+            if isinstance(outcome, Failure):
+                system, metric, error = outcome
+                cause = explain(error) if is_users_to_mend(error) else repr(error)
+                self.skipped.append(Skipped(pair.name, "failed", f"{type(metric).__name__}: {cause}", system))
+            else:
+                self._keep(pair, clips, outcome)
+        for metric in self.runner.metrics:
             forget_references(metric)
 
     def whole_set(self, system: str) -> dict[str, float]:
         """The scores that have one value for all of a system's clips."""
         values = {}
-        for place, metric in enumerate(self.metrics):
-            if (system, place) in self._states:
-                for key, value in computed(metric, [self._states[system, place]]).items():
-                    self._claim(key, metric)
-                    values[key] = value
+        for place, metric in enumerate(self.runner.metrics):
+            for key, value in self.runner.compute(place, [system], [self.runner.states]).items():
+                self._claim(key, metric)
+                values[key] = value
         return values
 
-    def _try(self, batch: _Batch) -> Skipped | None:
-        """Score a batch whole or not at all. If not, say why, under the name of its first clip."""
-        first, states = next(iter(batch)), dict(self._states)
-        results: list[tuple[str, ClipMetric, list[Row]]] = []
-        for system in batch[first]:
-            clips = [by_system[system] for by_system in batch.values()]
-            for place, metric in enumerate(self.metrics):
-                try:
-                    results.append((system, metric, scored(metric, clips)))
-                    if scores_whole_set(metric):
-                        states[system, place] = updated(metric, states.get((system, place)), clips)
-                except HookError:
-                    raise
-                except Exception as error:
-                    cause = explain(error) if is_users_to_mend(error) else repr(error)
-                    return Skipped(first.name, "failed", f"{type(metric).__name__}: {cause}", system)
-        self._states = states
-        for index, (pair, by_system) in enumerate(batch.items()):
-            rows: dict[str, Row] = {system: {} for system in by_system}
-            for system, metric, found in results:
-                for key, value in found[index].items():
-                    self._claim(key, metric)
-                    if isinstance(value, str) or math.isfinite(value):
-                        rows[system][key] = value
-            unequal = [system for system, clip in by_system.items() if lengths_differ(clip)]
-            self.scored.append(Scored(pair, rows, next(iter(by_system.values())).sample_rate, unequal))
-        return None
+    def _keep(self, pair: Pair, clips: dict[str, Clip], found: list[Scores]) -> None:
+        rows: dict[str, Row] = {system: {} for system in clips}
+        for system, metric, row in found:
+            for key, value in row.items():
+                self._claim(key, metric)
+                if isinstance(value, str) or math.isfinite(value):
+                    rows[system][key] = value
+        unequal = [system for system, clip in clips.items() if lengths_differ(clip)]
+        self.scored.append(Scored(pair, rows, next(iter(clips.values())).sample_rate, unequal))
 
     def _claim(self, key: str, metric: ClipMetric) -> None:
         other = self.origins.setdefault(key, metric)

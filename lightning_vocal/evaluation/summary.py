@@ -70,7 +70,7 @@ def summarize(
 
 
 def of_one_system(summary: dict[str, Any]) -> dict[str, Any]:
-    """The same in `evaluate`'s layout, which has no level for the system."""
+    """A summary of one system in `evaluate`'s layout, which has no `systems` and no `pairs`."""
     (system,) = summary["systems"].values()
     skipped = sorted(summary["skipped"] + system["skipped"], key=lambda entry: entry["name"])
     return {key: value for key, value in summary.items() if key not in ("systems", "pairs")} | {

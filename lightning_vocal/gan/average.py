@@ -2,23 +2,20 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_vocal.checkpoints import uncompiled
-from lightning_vocal.compat import callbacks_of, lerp_each
+from lightning_vocal.compat import lerp_each
 from lightning_vocal.distributed import laid_out_like, local, reshard, whole
-from lightning_vocal.gan.progress import ModuleCallback
 
 
-class MovingAverage(ModuleCallback):
-    """The averages follow their parameters' device and sharding, and are kept in float32 at least."""
+class MovingAverage:
+    """Averages of the generator's parameters, placed and sharded as those are, in float32 at least."""
 
     def __init__(self, decay: float | None) -> None:
         self.decay = decay
@@ -26,22 +23,17 @@ class MovingAverage(ModuleCallback):
         self._parameters: list[Tensor] = []
         self._local_averages: list[Tensor] = []
         self._training_weights: list[Tensor] | None = None  # set while the generator holds the average
-        self._evaluation = ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
-        """In a copy made during validation, the average that the generator holds is simply its weights."""
-        return vars(self) | {"_training_weights": None, "_evaluation": ExitStack()}
+        """Leave out the training weights: a copy made during validation keeps the average as its own."""
+        return vars(self) | {"_training_weights": None}
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def start(self, generator: nn.Module) -> None:
         """Begin at the generator's weights, or go on from the averages that were loaded."""
         if self.decay is None:
             self.load({})  # a loaded average would go stale
-            return
-        self._parameters, self._local_averages = self._pair_with(pl_module.generator)
-        if any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer)):
-            rank_zero_warn(
-                "Validation uses WeightAveraging's weights, and not ema_decay's. Keep one of the two."
-            )
+        else:
+            self._parameters, self._local_averages = self._pair_with(generator)
 
     def update(self) -> None:
         if self.decay is not None:
@@ -73,15 +65,6 @@ class MovingAverage(ModuleCallback):
         finally:
             if applied:
                 self._apply(generator)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._evaluation.enter_context(pl_module.ema_weights())
-
-    def on_validation_end(self, *_: Any) -> None:  # type: ignore[override]
-        self._evaluation.close()
-
-    on_test_start = on_predict_start = on_validation_start
-    on_test_end = on_predict_end = on_exception = on_validation_end  # type: ignore[assignment]
 
     def save(self, trainer: Trainer, generator: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
         """Leave the training weights in `checkpoint` and return the averages. All ranks must call it."""

@@ -7,16 +7,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, Protocol, SupportsFloat, runtime_checkable
+from typing import Any, Protocol, SupportsFloat, TypeVar, runtime_checkable
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_vocal.errors import UsageError, require
+from lightning_vocal.errors import UsageError
 
+T = TypeVar("T")
 LossWeights = Mapping[str, float | Callable[[int], float]]
 
+TOTALS = ("generator/total", "discriminator/total")
 _LOGGED_BESIDE_LOSSES = {
     "total", "grad_norm", "lr", "skipped_steps", "forward_seconds", "backward_seconds", "step_seconds",
 }  # fmt: skip
@@ -43,10 +45,9 @@ def weights_at(loss_weights: LossWeights, step: int) -> dict[str, float]:
     """Each weight as a number: a function of the step is called."""
     weights = {key: weight(step) if callable(weight) else weight for key, weight in loss_weights.items()}
     for key, weight in weights.items():
-        finite = isinstance(weight, SupportsFloat) and math.isfinite(weight)
-        require(
-            "loss_weights", {key: weight}, finite, "finite numbers, or functions of the step that give one"
-        )
+        if not (isinstance(weight, SupportsFloat) and math.isfinite(weight)):
+            expected = "finite numbers, or functions of the step that give one"
+            raise UsageError(f"loss_weights must be {expected}, not { ({key: weight})!r}.")
     return weights
 
 
@@ -75,7 +76,7 @@ def weigh(named: object, weights: Mapping[str, float], network: str) -> tuple[Te
 
 
 def weight_warnings(loss_weights: LossWeights, names: Mapping[str, Collection[str]]) -> Iterator[str]:
-    """Keys that weight no loss, or one of each network. `names` has the losses that each has returned."""
+    """Warnings of keys that match no loss, or a loss of both networks. `names` has each one's losses."""
     full = [f"{network}/{name}" for network, own in names.items() for name in own if name != "total"]
     matches = {key: [each for each in full if key in (each, each.partition("/")[2])] for key in loss_weights}
     if unmatched := sorted(key for key, found in matches.items() if not found):
@@ -86,6 +87,18 @@ def weight_warnings(loss_weights: LossWeights, names: Mapping[str, Collection[st
                 f"loss_weights has {key!r}, and both networks have a loss of that name, so it weights both. "
                 f"Write {found[0]!r}, {found[1]!r}, or both."
             )
+
+
+def without_gradients_if_possible(run: Callable[[Any], T], batch: Any) -> T:
+    """Call `run(batch)` without gradients, and again with them if a loss, such as R1, needs them."""
+    try:
+        with torch.no_grad():
+            return run(batch)
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+    with torch.inference_mode(False), torch.enable_grad():
+        return run(map_tensors(batch, lambda tensor: tensor.detach().clone()))  # none made in inference mode
 
 
 @runtime_checkable
@@ -103,7 +116,7 @@ def map_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _map_one(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Lightning's walk does not enter a namespace, and cannot write to a frozen dataclass."""
+    """Map a tensor, a namespace or a dataclass. Lightning's own walk fails on the last two."""
     if isinstance(value, Tensor | type):
         return function(value) if isinstance(value, Tensor) else value
     if isinstance(value, Mapping):  # a dataclass that is a dict too, as the outputs of transformers are

@@ -13,19 +13,22 @@ from torch.distributed.fsdp import FSDPModule
 
 from lightning_vocal import compat
 from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, read_entry, uncompiled
-from lightning_vocal.distributed import count_items, reshard
+from lightning_vocal.distributed import reshard
 from lightning_vocal.errors import UsageError, require_choice
-from lightning_vocal.gan.average import MovingAverage
-from lightning_vocal.gan.buffers import Buffers, Replay
-from lightning_vocal.gan.checks import Checks
-from lightning_vocal.gan.losses import TurnLosses, detach, weigh, weights_at
-from lightning_vocal.gan.options import NETWORKS, MakeOptimizer, MakeScheduler, Options, require_networks
-from lightning_vocal.gan.progress import Progress
-from lightning_vocal.gan.resume import RESUME_SETTINGS, ResumeState
-from lightning_vocal.gan.schedules import Schedules
-from lightning_vocal.gan.trainer_setup import refuse_trainer_options
-from lightning_vocal.gan.update import NetworkUpdate, Report, Updates, frozen
-from lightning_vocal.gan.validation import ValidationLosses, without_gradients_if_possible
+from lightning_vocal.gan.callback import GANCallback
+from lightning_vocal.gan.losses import TurnLosses, detach, weigh, weights_at, without_gradients_if_possible
+from lightning_vocal.gan.options import (
+    NETWORKS,
+    MakeOptimizer,
+    MakeScheduler,
+    Options,
+    explain_mixed_imports,
+    refuse_trainer_options,
+    require_networks,
+)
+from lightning_vocal.gan.resume import RESUME_SETTINGS
+from lightning_vocal.gan.update import Buffers, NetworkUpdate, Replay, Report, frozen
+from lightning_vocal.means import count_items
 
 _SPAWNED_KEY = "_gan_spawned"  # in the state dict that `ddp_spawn` hands back
 
@@ -67,6 +70,21 @@ class GANModule(LightningModule):
         log_timing: Logs the seconds of each turn's forward, backward and step. It waits for the device.
         resume_settings: Where the optimizers' or schedulers' settings differ from a checkpoint's: keep those
             of the "checkpoint" and warn, or take the "new" ones, at the resumed step with the saved moments.
+            The default is "checkpoint", but "new" under `lightning-vocal fit --resume`.
+
+    Examples:
+        >>> from lightning.pytorch import Trainer
+        >>> class MyGAN(GANModule):
+        ...     def generate(self, batch):
+        ...         return self.generator(batch)
+        ...     def discriminator_loss(self, batch, fake):
+        ...         return {"margin": (self.discriminator(fake) - self.discriminator(batch)).mean()}
+        ...     def generator_loss(self, batch, fake):
+        ...         return {"adversarial": -self.discriminator(fake).mean()}
+        >>> gan = MyGAN(nn.Linear(4, 4), nn.Linear(4, 1), accumulate_batches=2)
+        >>> Trainer(max_epochs=1, barebones=True).fit(gan, torch.utils.data.DataLoader(torch.randn(6, 4)))
+        >>> gan.global_step
+        3
     """
 
     generator: nn.Module
@@ -93,12 +111,13 @@ class GANModule(LightningModule):
         grad_norm_type: float = 2.0,
         ema_decay: float | None = None,
         log_timing: bool = False,
-        resume_settings: Literal["checkpoint", "new"] = "checkpoint",
+        resume_settings: Literal["checkpoint", "new"] | None = None,
     ) -> None:
         super().__init__()
         require_networks(generator, discriminator)
+        resume_settings = "checkpoint" if resume_settings is None else resume_settings
         require_choice("resume_settings", resume_settings, RESUME_SETTINGS)
-        compat.explain_mixed_imports()
+        explain_mixed_imports()
         self.loss_weights, self.resume_settings = dict(loss_weights or {}), resume_settings
         weights_at({key: weight for key, weight in self.loss_weights.items() if not callable(weight)}, 0)
         self.automatic_optimization = False
@@ -120,11 +139,7 @@ class GANModule(LightningModule):
         # The prefix keeps these apart from a subclass's own attributes.
         self._gan_group: list[_Batch] = []
         self._gan_weights: dict[str, float] | None = None  # `loss_weights`, for the length of an update
-        self._gan_updates, self._gan_progress = state = Updates(), Progress()
-        self._gan_average, self._gan_checks = MovingAverage(ema_decay), Checks(*state)
-        self._gan_schedules = Schedules(*state, self._gan_checks, scheduler_monitor)
-        self._gan_resume = ResumeState(*state, accumulates=accumulate_batches > 1)
-        self._gan_validation = ValidationLosses()
+        self._gan = GANCallback(self._gan_options)
 
     def generate(self, batch: Any) -> Any:
         """Run the generator. Return a tensor or any nest of tensors: the loss hooks get it as `fake`."""
@@ -181,16 +196,16 @@ class GANModule(LightningModule):
     @property
     def global_step(self) -> int:
         """The updates that the weights have had. Outside `fit` too, it is that of a loaded checkpoint."""
-        return self._gan_resume.step
+        return self._gan.resume.step
 
     @property
     def adversarial(self) -> bool:
-        """False until `discriminator_start_step`."""
+        """Whether the discriminator has started, which it does at `discriminator_start_step`."""
         return self.global_step >= self._gan_options.discriminator_start_step
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """A context in which the generator holds its moving average, if there is one."""
-        return self._gan_average.applied(self)
+        return self._gan.average.applied(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         # Batches wait until their group is whole. So the second turn meets the first network already
@@ -210,12 +225,14 @@ class GANModule(LightningModule):
             self.turn = None
             if not all(stepped):
                 self._gan_buffers.repair()
-            self._gan_buffers.synchronize(trainer)
-            self._record_update()
+            if trainer.world_size > 1:
+                self._gan_buffers.synchronize(trainer)
+            group.clear()
+            self._gan.end_update(trainer)
         compat.set_logger_step(trainer, max(self.global_step - 1, 0))
 
     def _train_turn(self, turn: str, last_turn: bool) -> Report:
-        update, group = self._gan_updates[turn], self._gan_group
+        update, group = self._gan.updates[turn], self._gan_group
         update.begin(sum(batch.weight for batch in group))
         # Only the discriminator is ever frozen: the generator's graph is made in one turn for the next.
         with frozen(self._gan_frozen if turn == "generator" else ()):
@@ -230,7 +247,7 @@ class GANModule(LightningModule):
         if turn == "generator" and self._gan_sharded:
             reshard(self)  # a network that no backward reached is still gathered, and frozen
         report = update.step()
-        for each in self._gan_updates.values():
+        for each in self._gan.updates.values():
             each.zero_grad()
         return report
 
@@ -241,23 +258,11 @@ class GANModule(LightningModule):
         return losses, batch.weight if losses.weight is None else losses.weight
 
     def _record_turn(self, turn: str, report: Report) -> None:
-        progress = self._gan_progress
-        progress.skipped_steps[turn] = skipped = progress.skipped_steps.get(turn, 0) + (not report.stepped)
-        if report.healthy:
-            progress.finite_at[turn] = self.current_epoch
-        if report.stepped and turn == "generator":
-            self._gan_average.update()
+        skipped = self._gan.end_turn(turn, report, self.current_epoch)
         for name, value in (report.values | {"skipped_steps": skipped}).items():
             # Given a number, `log` would copy it to the device, and the progress bar would wait to read it.
             on_host = torch.tensor(float(value), device="cpu")
             self.log(f"train/{turn}/{name}", on_host, prog_bar=name == "total", batch_size=1)
-
-    def _record_update(self) -> None:
-        self._gan_group.clear()
-        self._gan_progress.record_update(self.trainer)
-        compat.count_update(self.trainer)
-        self._gan_resume.record_update(self.trainer)
-        self._gan_schedules.end_update(self.trainer)
 
     def _weighted(self, batch: Any) -> _Batch:
         weight = float(self.batch_weight(batch))
@@ -281,65 +286,63 @@ class GANModule(LightningModule):
         return GANModule.validation_step(self, batch, batch_idx)
 
     def configure_callbacks(self) -> list[Callback]:
-        """An override must return these too."""
+        """Return the callback that the module needs. An override must return it too."""
         refuse_trainer_options(self.trainer)
-        ours = (
-            self._gan_average,
-            self._gan_validation,
-            self._gan_checks,
-            self._gan_schedules,
-            self._gan_resume,
-        )
-        return [callback for callback in ours if callback not in compat.callbacks_of(self.trainer)]
+        return [] if self._gan in compat.callbacks_of(self.trainer) else [self._gan]
 
     def configure_optimizers(self) -> Any:
-        if self._gan_resume not in compat.callbacks_of(self.trainer):
+        if self._gan not in compat.callbacks_of(self.trainer):
             raise UsageError("configure_callbacks must also return what super().configure_callbacks() does.")
         for name in NETWORKS:
             parameters = self.parameter_groups(name), self.clipped_parameters(name)
-            self._gan_updates[name] = NetworkUpdate(
+            self._gan.updates[name] = NetworkUpdate(
                 name, getattr(self, name), *parameters, self.trainer, self._gan_options
             )
         self._gan_group.clear()
         self.turn, self._gan_buffers = None, Buffers(self)
         self._gan_sharded = any(isinstance(module, FSDPModule) for module in self.modules())
-        self._gan_frozen = set(self.discriminator.parameters()) - set(self._gan_updates["generator"].clipped)
-        compat.send_with_weights(
-            self.trainer, _SPAWNED_KEY, lambda: (self.global_step, self._gan_average.gathered(self.generator))
-        )
-        ours = [update.optimization for update in self._gan_updates.values()]
+        self._gan_frozen = set(self.discriminator.parameters()) - set(self._gan.updates["generator"].clipped)
+        compat.Patches().apply("return from spawn", self.trainer, self._state_for_parent)
+        ours = self._gan.optimizations
         return [each.optimizer for each in ours], [each.scheduler for each in ours if each.scheduler]
+
+    def _state_for_parent(self) -> dict[str, Any]:
+        return {_SPAWNED_KEY: (self.global_step, self._gan.average.gathered(self.generator))}
 
     def on_validation_model_zero_grad(self) -> None:
         # The only hook before the validation loader draws its seed.
-        self._gan_resume.hold_random_state(self.device)
+        self._gan.resume.hold_random_state(self.device)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """An override must call this."""
+        """Add the step, the moving average and the state for resuming. An override must call this."""
         path = next(name for name, module in self.named_modules() if module is self.generator)
         checkpoint[GAN_KEY] = {
             "format_version": FORMAT_VERSION,
             "generator_prefix": uncompiled(f"{path}."),
             "step": self.global_step,
-            "ema": self._gan_average.save(self.trainer, self.generator, checkpoint),
+            "ema": self._gan.average.save(self.trainer, self.generator, checkpoint),
         }
         if checkpoint.get("optimizer_states"):
-            checkpoint[GAN_KEY] |= self._gan_resume.save(self.trainer, inside_group=bool(self._gan_group))
+            checkpoint[GAN_KEY] |= self._gan.resume.save(self.trainer, inside_group=bool(self._gan_group))
+            checkpoint[GAN_KEY]["optimizers"] = {each.name: each.save() for each in self._gan.optimizations}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """An override must call this."""
+        """Take back what `on_save_checkpoint` added. An override must call this."""
         entry = read_entry(checkpoint)
-        self._gan_average.load(entry.get("ema", {}))
-        self._gan_resume.load(checkpoint, entry, self._trainer, self.resume_settings)
+        self._gan.average.load(entry.get("ema", {}))
+        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        self._gan.resume.load(checkpoint, entry, fitting)
+        if fitting and self._gan.updates:  # a strategy may load after it has built the optimizers
+            self._gan.resume.settle_optimizers(self.trainer, self._gan.optimizations, self.resume_settings)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         if _SPAWNED_KEY in state_dict:
-            self._gan_resume.step, averages = state_dict[_SPAWNED_KEY]
-            self._gan_average.load(averages)
+            self._gan.resume.step, averages = state_dict[_SPAWNED_KEY]
+            self._gan.average.load(averages)
         return super().load_state_dict(state_dict, strict, assign)
 
     def reset_ema(self) -> None:
         """Forget the moving average, after loading other weights. Training starts a new one from them."""
-        self._gan_average.load({})
+        self._gan.average.load({})

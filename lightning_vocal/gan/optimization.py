@@ -1,24 +1,36 @@
-"""A network's optimizer and scheduler: building them, stepping the schedule, and resuming them."""
+"""A network's optimizer and scheduler: building them, stepping the schedule, and resuming them.
+
+`checkpoint["gan"]["optimizers"][network]` has `settings`, what the two were built with, as plain values;
+`counts`, the epochs, steps and updates that the schedule could have followed; and `order`, where each of the
+optimizer's parameters stands in the network.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_vocal.checkpoints import uncompiled
 from lightning_vocal.compat import step_scheduler
 from lightning_vocal.errors import UsageError
-from lightning_vocal.gan import settings
 from lightning_vocal.gan.options import Options
+
+_IMPLEMENTATION = {"fused", "foreach", "capturable", "differentiable"}  # chosen for the device, not the run
+_SCHEDULERS_OWN = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "param_names"}
+_RUNNING = {  # what PyTorch's schedulers change as they step
+    "last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "_step_count", "_last_lr",
+}  # fmt: skip
+_SHOWN_AS = {"lr": "learning rate"}
 
 
 class Optimization:
-    """Built once the network is on its device and sharded. `groups` is what the optimizer's factory gets."""
+    """The optimizer and scheduler of a network that is already placed and sharded, built from `groups`."""
 
     def __init__(self, name: str, network: nn.Module, groups: Iterable, options: Options) -> None:
         self.name, self.interval = name, options.scheduler_interval
@@ -32,7 +44,7 @@ class Optimization:
         if make_scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise UsageError(f"{name}_scheduler must return a scheduler of the optimizer that it is given.")
         self._counts: Counter[str] = Counter()  # of each interval, so that a new schedule finds its place
-        self._settings = settings.describe(self.optimizer.param_groups, self._schedule_state()) | {
+        self._settings = _settings_in(self.optimizer.param_groups, self._schedule_state()) | {
             "optimizer": type(self.optimizer).__name__,
             "scheduler": self.scheduler and type(self.scheduler).__name__,
             "scheduler_interval": self.interval if self.scheduler and not self.plateau else None,
@@ -65,16 +77,15 @@ class Optimization:
         self._counts = Counter(saved["counts"])
         if "settings" not in saved and schedule:
             self._counts[self.interval] = schedule.get("last_epoch", 0)
-        before = saved.get("settings") or settings.infer(state["param_groups"], schedule, self._settings)
+        before = saved.get("settings") or _inferred_settings(state["param_groups"], schedule, self._settings)
         changed = [key for key, value in self._settings.items() if before.get(key, value) != value]
         sizes = [
             [len(g["params"]) for g in each] for each in (state["param_groups"], self.optimizer.param_groups)
         ]
         order = saved.get("order", self._order if sizes[0] == sizes[1] else sorted(self._order))
         regrouped = sizes[0] != sizes[1] or order != self._order
-        listed = (
-            settings.differences(before, self._settings, changed) + ["other parameter groups"] * regrouped
-        )
+        listed = [f"{key} {before[key]} in the checkpoint, {self._settings[key]} here" for key in changed]
+        listed += ["other parameter groups"] * regrouped
         if listed and mode == "new":
             rank_zero_info(f"The {self.name} resumes with new settings: {'; '.join(listed)}.")
             return self._with_new_settings(state, schedule, order, changed, regrouped)
@@ -89,7 +100,7 @@ class Optimization:
                 'pass resume_settings="new".'
             )
         for group, own in zip(state["param_groups"], self.optimizer.param_groups, strict=True):
-            group |= {key: own[key] for key in settings.IMPLEMENTATION & own.keys()}
+            group |= {key: own[key] for key in _IMPLEMENTATION & own.keys()}
         return state, schedule if self.scheduler else None
 
     def _schedule_state(self) -> dict[str, Any] | None:
@@ -103,8 +114,8 @@ class Optimization:
             self.interval = before["scheduler_interval"]
 
     def _takes_moments(self, state: Mapping[str, Any], changed: list[str]) -> bool:
-        """Two classes with the same options, such as Adam and AdamW, keep the same state."""
-        options = state["param_groups"][0].keys() - settings.SCHEDULERS_OWN
+        """Whether the saved state fits, as between classes with equal options, such as Adam and AdamW."""
+        options = state["param_groups"][0].keys() - _SCHEDULERS_OWN
         return "optimizer" not in changed or options == self.optimizer.defaults.keys() | {"params"}
 
     def _with_new_settings(
@@ -128,11 +139,11 @@ class Optimization:
         else:
             rank_zero_warn(f"The {self.name}'s optimizer is of another kind, so it starts with no moments.")
         if same_plateau and schedule and new_schedule:
-            new_schedule |= {key: schedule[key] for key in settings.RUNNING & schedule.keys()}
+            new_schedule |= {key: schedule[key] for key in _RUNNING & schedule.keys()}
             for index, (group, old) in enumerate(
                 zip(new["param_groups"], state["param_groups"], strict=True)
             ):
-                if settings.group_key("lr", index) not in changed:
+                if _group_key("lr", index) not in changed:
                     group["lr"] = old["lr"]  # with the cuts that it has had
         return new, new_schedule
 
@@ -142,7 +153,7 @@ def _adamw(parameters: Iterable) -> Optimizer:
 
 
 def _fuse_on_cuda(optimizer: Optimizer) -> None:
-    """Unless an implementation was chosen. The fused one is a few kernels in all, and no other arithmetic."""
+    """Use the fused Adam or AdamW on CUDA, which is faster, unless the user chose an implementation."""
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
         for group in optimizer.param_groups:
             unchosen = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
@@ -166,3 +177,60 @@ def _parameter_order(name: str, network: nn.Module, optimizer: object) -> list[i
             "Add it to one, or freeze it with requires_grad_(False)."
         )
     return [places[parameter] for parameter in held]
+
+
+def _group_key(option: str, index: int) -> str:
+    return _SHOWN_AS.get(option, option) + (f" of group {index}" if index else "")
+
+
+def _settings_in(groups: Sequence[Mapping[str, Any]], schedule: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings in an optimizer's groups and its scheduler's state, by the names that a message gives."""
+    found: dict[str, Any] = {}
+    for index, group in enumerate(groups):
+        options = {**group, "lr": group.get("initial_lr", group["lr"])}
+        left_out = _IMPLEMENTATION | {"params", "param_names", "initial_lr"}
+        found |= {
+            _group_key(key, index): _plain(value) for key, value in options.items() if key not in left_out
+        }
+    return found | _schedule_settings(schedule or {}, "scheduler's ")
+
+
+def _inferred_settings(
+    groups: Sequence[Mapping[str, Any]], schedule: Mapping[str, Any] | None, present: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The settings of a checkpoint that lists none, an older one or ESPnet's, as far as its states tell."""
+    found = _settings_in(groups, schedule)
+    if schedule is not None and "initial_lr" not in groups[0]:  # a plateau has cut the rates since
+        found = {key: value for key, value in found.items() if not key.startswith(_SHOWN_AS["lr"])}
+    if "max_momentum" in groups[0]:  # a cyclic schedule moves these too
+        found = {key: value for key, value in found.items() if not key.startswith(("betas", "momentum"))}
+    old, new = ({key for key in each if key.startswith("scheduler's ")} for each in (found, present))
+    if schedule is None:
+        found["scheduler"] = None
+    elif not present["scheduler"] or not (old <= new or new <= old):
+        found["scheduler"] = f"one with {', '.join(sorted(key.split()[1] for key in old))}"
+    return found
+
+
+def _schedule_settings(schedule: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in schedule.items():
+        if key == "_schedulers":  # of SequentialLR and ChainedScheduler
+            for index, inner in enumerate(value):
+                found |= _schedule_settings(inner, f"{prefix}{index}.")
+        elif key not in _RUNNING | {"base_lrs", "verbose", "_is_initial", "_get_lr_called_within_step"}:
+            found[prefix + key.lstrip("_")] = _plain(value)
+    return found
+
+
+def _plain(value: Any) -> Any:
+    """Numbers, text, and lists and dicts of them. Anything else, such as a function, is None."""
+    if isinstance(value, Tensor):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if type(value) in (bool, int, str):
+        return value
+    return float(value) if isinstance(value, Real) else None

@@ -1,14 +1,24 @@
-"""GANModule's options, and the checks of them."""
+"""GANModule's options, and the checks of them, of its networks and of the Trainer's settings."""
 
 import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_vocal.compat import ddp_options, undo_compile
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
 
 NETWORKS = ("generator", "discriminator")
@@ -66,7 +76,7 @@ class Options:
         return {"": None} | {key.partition(".")[2]: limit for key, limit in own.items()}
 
     def skips_discriminator(self, step: int) -> bool:
-        """A draw that depends on the step alone, so that all ranks, and a resumed run, make the same one."""
+        """Whether to skip its turn. The step is the seed, so all ranks and a resumed run draw alike."""
         return (
             self.skip_discriminator_prob > 0 and random.Random(step).random() < self.skip_discriminator_prob
         )
@@ -95,3 +105,45 @@ def require_networks(generator: object, discriminator: object) -> None:
         )
     if set(generator.parameters()) & set(discriminator.parameters()):
         raise UsageError("The generator and the discriminator must not share parameters.")
+
+
+def explain_mixed_imports() -> None:
+    """Say why a `pytorch_lightning` Trainer would refuse the module, as its own message does not."""
+    if "pytorch_lightning" in sys.modules:
+        rank_zero_info(
+            "GANModule is built on `lightning.pytorch`, so a `pytorch_lightning` Trainer will refuse it. "
+            "Import the Trainer, its callbacks and its loggers from `lightning.pytorch`."
+        )
+
+
+def refuse_trainer_options(trainer: Trainer) -> None:
+    """Refuse the Trainer's options that manual optimization cannot use, and name ours instead."""
+    if trainer.accumulate_grad_batches != 1:
+        raise UsageError("Give the GANModule accumulate_batches, not the Trainer accumulate_grad_batches.")
+    if trainer.gradient_clip_val:
+        raise UsageError("Give the GANModule max_grad_norm, not the Trainer gradient_clip_val.")
+    if trainer.state.fn == "fit" and undo_compile(trainer.lightning_module):
+        raise UsageError(
+            "torch.compile cannot trace a GANModule's training_step. Compile the networks instead, with "
+            "module.generator.compile() and module.discriminator.compile(), and fit the module itself."
+        )
+
+
+def prepare_strategy(trainer: Trainer) -> None:
+    """Set the strategy up to train one network at a time, or refuse one that cannot."""
+    strategy = trainer.strategy
+    if isinstance(strategy, ModelParallelStrategy):
+        supported = strategy.device_mesh["tensor_parallel"].size() == 1
+    else:
+        known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+        supported = known and not isinstance(strategy, DeepSpeedStrategy)
+    if not supported:
+        raise UsageError(
+            f"GANModule does not train under this {type(strategy).__name__}. "
+            'Use one device, "ddp", GANDDPStrategy or FSDP2Strategy.'
+        )
+    if isinstance(strategy, DDPStrategy):
+        if ddp_options(strategy).get("static_graph"):
+            raise UsageError("static_graph cannot be used with a GANModule: each turn has its own graph.")
+        if not getattr(strategy, "reduces_by_turn", False):
+            ddp_options(strategy)["find_unused_parameters"] = True  # each turn leaves one network unused

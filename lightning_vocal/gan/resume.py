@@ -1,63 +1,88 @@
 """Resuming exactly: the place in the epoch, optimizer settings, each rank's random numbers and loaders."""
 
 import copy
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_vocal import compat
 from lightning_vocal.distributed import random_state, set_random_state
 from lightning_vocal.errors import require_choice
-from lightning_vocal.gan.progress import ModuleCallback, Progress
-from lightning_vocal.gan.update import Updates
+from lightning_vocal.gan.optimization import Optimization
 
 RESUME_SETTINGS = ("checkpoint", "new")
 
 
-class ResumeState(ModuleCallback):
-    """Saves and restores what Lightning's checkpoint leaves out."""
+@dataclass
+class Progress:
+    """Where the last update left the run, as checkpoints hold it."""
 
-    def __init__(self, updates: Updates, progress: Progress, accumulates: bool) -> None:
-        self.updates, self.progress, self.accumulates = updates, progress, accumulates
-        self.step = 0  # `global_step`, which Lightning restores only to fit
+    epoch: int = 0
+    batch: int = 0  # batches complete in this epoch
+    batches: int = 0  # and in all
+    epoch_done: bool = False
+    validated_at: int = 0  # the batches fetched before the last validation
+    finite_at: dict[str, int] = field(default_factory=dict)  # by network, the last epoch with a finite turn
+    skipped_steps: dict[str, int] = field(default_factory=dict)
+
+
+class ResumeState:
+    """Saves and restores what Lightning's checkpoint leaves out.
+
+    Attributes:
+        step: The module's `global_step`, which Lightning restores only to fit.
+        imported: A checkpoint without weights, made in memory, that the next `fit` resumes from.
+    """
+
+    def __init__(self, accumulates: bool) -> None:
+        self.progress, self.step, self.accumulates = Progress(), 0, accumulates
+        self.imported: dict[str, Any] = {}
         self._loaded: dict[str, Any] = {}
         self._unsettled: dict[str, Any] = {}  # the checkpoint of a fit, until the optimizers exist
         self._before_group: dict[str, Any] = {}  # this rank's state before an accumulation's first batch
         self._random: dict[str, Any] = {}  # as training left the generators, while validation uses them
 
-    def setup_fit(self, trainer: Trainer) -> None:
-        self.updates.clear()
+    def begin_fit(self, trainer: Trainer) -> None:
+        """Forget the last fit. Call it before a checkpoint is loaded."""
         self.step, self._loaded, self._unsettled, self._random = trainer.global_step, {}, {}, {}
+        if self.imported:
+            compat.resume_from(trainer, self.imported | {"state_dict": trainer.lightning_module.state_dict()})
+            self.imported = {}
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._settle_optimizers(trainer, pl_module.resume_settings)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def begin_training(self, trainer: Trainer) -> None:
+        """Go back to the loaded checkpoint's place in its epoch, if there is one."""
         self.step = trainer.global_step
         if "progress" in self._loaded:
             self._resume(trainer)
         elif trainer.global_step == 0:
-            self.progress.set_to(Progress())
+            self.progress = Progress()
         self._loaded = {}
-        self.record_update(trainer)
+        self._mark(trainer)
 
     def record_update(self, trainer: Trainer) -> None:
-        """A checkpoint saved inside the next accumulation resumes here, and fetches its batches again."""
+        progress, loop = self.progress, trainer.fit_loop
+        progress.epoch, progress.epoch_done = trainer.current_epoch, False
+        progress.batch, progress.batches = loop.batch_idx + 1, loop.total_batch_idx + 1
+        self._mark(trainer)
+
+    def _mark(self, trainer: Trainer) -> None:
+        """Remember the point from which a checkpoint saved inside the next accumulation resumes."""
         self.step, self._random = trainer.global_step, {}
         if self.accumulates:
             self._before_group = self._rank_state(trainer)
 
     def hold_random_state(self, device: torch.device) -> None:
-        """Keep validation from changing what training draws, until `on_validation_end`."""
+        """Keep validation from changing what training draws, until `restore_random_state`."""
         self._random = random_state(device)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._random and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            set_random_state(self._random, pl_module.device)
-            self._random = {}
+    def restore_random_state(self, device: torch.device) -> None:
+        if self._random:
+            set_random_state(self._random, device)
+        self._random = {}
 
     def save(self, trainer: Trainer, inside_group: bool) -> dict[str, Any]:
         """The `progress` and `ranks` of a checkpoint. All ranks must call it."""
@@ -67,26 +92,18 @@ class ResumeState(ModuleCallback):
             ranks *= trainer.world_size
             dist.all_gather_object(ranks, state)
         # What was loaded is still here if the run was already over, and so never started.
-        return {
-            "progress": asdict(self.progress),
-            "ranks": self._loaded.get("ranks", ranks),
-            "optimizers": {name: update.optimization.save() for name, update in self.updates.items()},
-        }
+        return {"progress": asdict(self.progress), "ranks": self._loaded.get("ranks", ranks)}
 
-    def load(
-        self, checkpoint: dict[str, Any], entry: dict[str, Any], trainer: Trainer | None, mode: str
-    ) -> None:
+    def load(self, checkpoint: dict[str, Any], entry: dict[str, Any], fitting: bool) -> None:
         self._loaded = entry
         self.step = entry.get("step", checkpoint.get("global_step", 0))
         if "progress" in entry and "loops" in checkpoint:
-            self.progress.set_to(at := Progress(**entry["progress"]))
+            self.progress = at = Progress(**entry["progress"])
             compat.write_loop_position(checkpoint, at.epoch, at.batch, at.batches, at.epoch_done)
-        if trainer is not None and trainer.state.fn == "fit" and checkpoint.get("optimizer_states"):
+        if fitting and checkpoint.get("optimizer_states"):
             self._unsettled = checkpoint
-            if self.updates:  # a strategy may load after it has built them
-                self._settle_optimizers(trainer, mode)
 
-    def _settle_optimizers(self, trainer: Trainer, mode: str) -> None:
+    def settle_optimizers(self, trainer: Trainer, ours: Sequence[Optimization], mode: str) -> None:
         """Rewrite the states that Lightning is about to load, as `resume_settings` says."""
         require_choice("resume_settings", mode, RESUME_SETTINGS)
         checkpoint, self._unsettled = self._unsettled, {}
@@ -94,8 +111,7 @@ class ResumeState(ModuleCallback):
             return
         epochs = self.progress.epoch + self.progress.epoch_done
         guessed = {"counts": {"epoch": epochs, "step": self.step, "update": self.step}}
-        records = [self._loaded.get("optimizers", {}).get(name, guessed) for name in self.updates]
-        ours = [update.optimization for update in self.updates.values()]
+        records = [self._loaded.get("optimizers", {}).get(each.name, guessed) for each in ours]
         states = checkpoint["optimizer_states"]
         schedules = _by_network(checkpoint["lr_schedulers"], records, states, ours)
         settled = [
@@ -136,8 +152,10 @@ class ResumeState(ModuleCallback):
         }
 
 
-def _by_network(schedules: list[Any], records: list[Any], states: list[Any], ours: list[Any]) -> list[Any]:
-    """Lightning lists the schedulers that exist, and does not say whose a single one is."""
+def _by_network(
+    schedules: list[Any], records: list[Any], states: list[Any], ours: Sequence[Any]
+) -> list[Any]:
+    """Each network's scheduler state, or None. Of a single one, Lightning does not say whose it is."""
     if len(schedules) != 1:
         return schedules or [None, None]
     signs = [

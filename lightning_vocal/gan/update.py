@@ -1,12 +1,13 @@
-"""One network's update: its losses go in batch by batch, and a report of the step comes out."""
+"""One network's update: the backward passes, clipping and the step, and the buffers that a turn changes."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
@@ -14,9 +15,17 @@ from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_vocal.compat import call_before_optimizer_step, has_optimizer_hook, scale_each
-from lightning_vocal.distributed import Ranks, gather_numbers
-from lightning_vocal.gan.clipping import Clipping, gradients
+from lightning_vocal import compat
+from lightning_vocal.distributed import (
+    Ranks,
+    forked_randomness,
+    gather_numbers,
+    local,
+    random_state,
+    set_random_state,
+    shard_count,
+)
+from lightning_vocal.errors import UsageError
 from lightning_vocal.gan.losses import TurnLosses
 from lightning_vocal.gan.optimization import Optimization
 from lightning_vocal.gan.options import Options
@@ -32,10 +41,11 @@ class Report(NamedTuple):
 
 
 class NetworkUpdate:
-    """Waits for the device once, in `step`, where losses, weights and norms come to the host together.
+    """Accumulates one network's gradient batch by batch, then clips it and steps.
 
-    So the backward passes cannot know the weight of the whole update. They divide by a stand-in, `_unit`, and
-    the gradient is put right when it is clipped. `clipped` are the parameters whose gradients make up the
+    It waits for the device once, in `step`, where losses, weights and norms come to the host together. So the
+    backward passes do not know the total weight of the update. They divide by an estimate, `_unit`, and
+    `step` rescales the gradient to the true total. `clipped` are the parameters whose gradients make up the
     norm, which may include others than the network's own.
     """
 
@@ -67,7 +77,7 @@ class NetworkUpdate:
         self._seconds: dict[str, float] = defaultdict(float)
 
     def begin(self, weight: float) -> None:
-        """`weight` is what this rank expects its batches to weigh."""
+        """Start an update, in which this rank expects its batches to have the total `weight`."""
         if self._world_size == 1:
             self._unit = weight or 1.0
         elif not self._unit:  # a power of two rounds nothing, so a resumed run may settle on another
@@ -93,11 +103,11 @@ class NetworkUpdate:
             if scaler is not None:
                 scaler.unscale_(optimizer)
             # A hook must see the true gradient, which is worth a collective.
-            if hooked := has_optimizer_hook(self._trainer):
+            if hooked := compat.has_optimizer_hook(self._trainer):
                 weight = self._sum_over_ranks(sum(weight for _, weight in self._batches))
                 if (factor := self._correction(weight)) != 1:
-                    scale_each(gradients(self.clipped), factor)
-                call_before_optimizer_step(self._trainer, optimizer)
+                    compat.scale_each(gradients(self.clipped), factor)
+                compat.call_before_optimizer_step(self._trainer, optimizer)
             means, norms = self._gather(self._clipping.local_norms())
             values = {"total": math.nan} | means.means()
             values |= self._clipping.clip(norms, 1.0 if hooked else self._correction(means.sums["total"][1]))
@@ -159,7 +169,7 @@ class NetworkUpdate:
         return self._unit / weight if weight and not math.isclose(weight, self._unit) else 1.0
 
     def _settle_foreign_gradients(self, scaler: torch.amp.GradScaler | None) -> None:
-        """Average and unscale what neither GANDDPStrategy nor the scaler touches, but the norm counts."""
+        """Average and unscale the other network's gradients that count in the norm, as nothing else does."""
         parts = gradients(self._foreign)
         if parts and self._world_size > 1 and not isinstance(self._foreign[0], DTensor):
             flat = torch.cat([part.flatten() for part in parts]) / self._world_size
@@ -167,7 +177,7 @@ class NetworkUpdate:
             for part, mean in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
                 part.copy_(mean.view_as(part))
         if parts and scaler is not None:
-            scale_each(parts, 1 / scaler.scale(torch.ones((), device=self._device)))
+            compat.scale_each(parts, 1 / scaler.scale(torch.ones((), device=self._device)))
 
     def _refuse_thawed(self) -> None:
         if thawed := [key for key, parameter in self._unreduced.items() if parameter.requires_grad]:
@@ -195,3 +205,113 @@ def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+class Clipping:
+    """Clips by norm. Each of `parameters` goes with the innermost submodule in `limits` that holds it."""
+
+    def __init__(
+        self,
+        name: str,
+        network: nn.Module,
+        parameters: Sequence[Tensor],
+        limits: Mapping[str, float | None],
+        norm_type: float,
+    ) -> None:
+        self._limits, self._norm_type, self._shards = limits, norm_type, shard_count(parameters[0])
+        paths = dict.fromkeys(parameters, "")
+        for path in sorted(limits, key=len):
+            try:
+                paths |= {p: path for p in network.get_submodule(path).parameters() if p in paths}
+            except AttributeError:
+                children = [child for child, _ in network.named_children()]
+                raise UsageError(
+                    f"max_grad_norm has '{name}.{path}', which is no submodule. The {name} has {children}."
+                ) from None
+        self._groups = {path: [p for p in parameters if paths[p] == path] for path in limits}
+
+    def local_norms(self) -> list[Tensor]:
+        """For each group, the norm of this rank's part of its gradient, left on the device."""
+        groups = map(gradients, self._groups.values())
+        return [torch.nn.utils.get_total_norm(group, self._norm_type) for group in groups]
+
+    def clip(self, norms_by_rank: Sequence[Sequence[float]], factor: float) -> dict[str, float]:
+        """Multiply the gradients by `factor` and clip them, in one pass. Return the norms, to log."""
+        by_group = zip(*norms_by_rank[: self._shards], strict=True)
+        norms = {path: factor * self._norm(parts) for path, parts in zip(self._groups, by_group, strict=True)}
+        for path, norm in norms.items():
+            limit = self._limits[path]
+            clips = limit is not None and limit < norm + 1e-6 < math.inf  # the 1e-6 is clip_grad_norm_'s
+            if (scale := factor * limit / (norm + 1e-6) if limit and clips else factor) != 1:
+                compat.scale_each(gradients(self._groups[path]), scale)
+        parts = {f"grad_norm/{path}": norm for path, norm in norms.items() if path}
+        return {"grad_norm": self._norm(list(norms.values()))} | parts
+
+    def _norm(self, parts: Sequence[float]) -> float:
+        return float(np.linalg.norm(np.array(parts, float), self._norm_type))
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """This rank's part of each gradient that exists."""
+    parts = (local(parameter.grad) for parameter in parameters if parameter.grad is not None)
+    return [part for part in parts if part.numel()]
+
+
+class Buffers:
+    """A module's buffers, such as BatchNorm's statistics, and a copy of them from before an update.
+
+    It remembers owners and not tensors, since a forward pass may assign a new tensor to a buffer.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = [
+            (owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)
+        ]
+        self._saved: list[Tensor] = []
+
+    def save(self) -> None:
+        self._saved = [buffer.clone() for buffer in self._current()]
+
+    def repair(self) -> None:
+        """Undo what a skipped batch did to running statistics, which would otherwise stay NaN for ever."""
+        for buffer, saved in zip(self._current(), self._saved, strict=False):
+            if buffer.shape == saved.shape and not buffer.isfinite().all():
+                buffer.copy_(saved)
+
+    def synchronize(self, trainer: Trainer) -> None:
+        """Copy rank 0's buffers. Call it between updates, as a backward pass may need the old values."""
+        strategy = trainer.strategy
+        options = compat.ddp_options(strategy) if isinstance(strategy, DDPStrategy) else {}
+        wanted = options.get("forward_sync_buffers", options.get("broadcast_buffers"))  # its older name
+        if wanted is not False:
+            compat.broadcast_from_rank_zero(self._current())
+
+    @contextmanager
+    def replaced_by_saved(self) -> Iterator[None]:
+        """Inside, the saved copies stand in for the buffers, which a waiting backward may need untouched."""
+        own = [(owner, name, b) for owner, name in self._places if (b := getattr(owner, name)) is not None]
+        for (owner, name, _), saved in zip(own, self._saved, strict=True):
+            setattr(owner, name, saved)
+        try:
+            yield
+        finally:
+            for owner, name, buffer in own:
+                setattr(owner, name, buffer)
+
+    def _current(self) -> list[Tensor]:
+        buffers = (getattr(owner, name) for owner, name in self._places)
+        return [buffer.detach() for buffer in buffers if buffer is not None]
+
+
+class Replay:
+    """The random state and buffers before a forward pass, so that it can be repeated."""
+
+    def __init__(self, network: nn.Module, device: torch.device) -> None:
+        self._buffers, self._device, self._random = Buffers(network), device, random_state(device)
+        self._buffers.save()
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        with forked_randomness(self._device), self._buffers.replaced_by_saved():
+            set_random_state(self._random, self._device)
+            yield

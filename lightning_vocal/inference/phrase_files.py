@@ -6,12 +6,11 @@ from pathlib import Path
 
 from lightning_vocal.audio import AudioReader, Recording, audio_writer
 from lightning_vocal.errors import UsageError
-from lightning_vocal.files import safe_path, write_text
+from lightning_vocal.files import safe_path
 from lightning_vocal.inference.phrases import Phrase
 from lightning_vocal.outputs import Outputs
 
 _CLIP_NAME = re.compile(r"\d{8}-\d{8}(-overlap)?\.wav")
-_RTTM = re.compile(rb"(SPEAKER \S+ 1 \d+\.\d{3} \d+\.\d{3} <NA> <NA> (voice|overlap) <NA> <NA>\n)*")
 _BLOCK_SAMPLES = 2**20
 
 
@@ -21,7 +20,7 @@ def check_phrase_files(out: Path, recordings: Sequence[Recording], clips: bool, 
     for path in inputs:
         if path.resolve().is_relative_to((out / "clips").resolve()):
             raise UsageError(f"{path} is an input, and lies where clips are written. Choose another --out.")
-    outputs = Outputs(out, "segment", overwrite=overwrite, inputs=inputs, recognize=_is_first_release_output)
+    outputs = Outputs(out, "segment", overwrite=overwrite, inputs=inputs)
     for recording in recordings:
         earlier = filter(outputs.owns, _clips_of(out, recording)) if clips else ()
         outputs.check([safe_path(out, recording.name, ".rttm"), *earlier])
@@ -31,7 +30,7 @@ def check_phrase_files(out: Path, recordings: Sequence[Recording], clips: bool, 
 def write_phrase_files(
     outputs: Outputs, recording: Recording, phrases: Sequence[Phrase], clips: bool
 ) -> None:
-    """With `clips`, the recording's earlier clips go, once the new ones are there. Without, they stay."""
+    """Write a recording's RTTM. With `clips`, also write its clips, and then delete its earlier ones."""
     if clips:
         earlier = _clips_of(outputs.folder, recording)
         outputs.remove(set(earlier) - set(_write_clips(outputs, recording, phrases)))
@@ -42,12 +41,11 @@ def write_phrase_files(
         for label, spans in [("voice", [phrase[:2]]), ("overlap", phrase.overlaps)]
         for start, end in spans
     )
-    write_text(path := safe_path(outputs.folder, recording.name, ".rttm"), "".join(lines))
-    outputs.add(path)
+    outputs.write(safe_path(outputs.folder, recording.name, ".rttm"), "".join(lines))
 
 
 def _write_clips(outputs: Outputs, recording: Recording, phrases: Sequence[Phrase]) -> list[Path]:
-    """Mono at the recording's own rate, in one pass, because seeking is not exact in lossy formats."""
+    """Cut mono clips at the recording's rate, in one pass, as seeking is not exact in lossy formats."""
     folder = _clip_folder(outputs.folder, recording)
     paths = [
         folder / f"{round(start * 1000):08d}-{round(end * 1000):08d}{'-overlap' if overlaps else ''}.wav"
@@ -59,10 +57,9 @@ def _write_clips(outputs: Outputs, recording: Recording, phrases: Sequence[Phras
         for path, phrase in zip(paths, phrases, strict=True):
             first, last = round(phrase.start * rate), round(phrase.end * rate)
             reader.skip(first - position)
-            with audio_writer(path, rate, last - first) as write:
+            with outputs.writing(path) as temporary, audio_writer(temporary, rate, last - first) as write:
                 for position in range(first, last, _BLOCK_SAMPLES):
                     write(reader.read(min(_BLOCK_SAMPLES, last - position)))
-            outputs.add(path)
             position = last
     return paths
 
@@ -73,10 +70,3 @@ def _clip_folder(out: Path, recording: Recording) -> Path:
 
 def _clips_of(out: Path, recording: Recording) -> list[Path]:
     return [path for path in _clip_folder(out, recording).glob("*.wav") if _CLIP_NAME.fullmatch(path.name)]
-
-
-def _is_first_release_output(path: Path) -> bool:
-    """Release 0.1.0 kept no record, but nobody else writes these names and lines."""
-    return bool(
-        _RTTM.fullmatch(path.read_bytes()) if path.suffix == ".rttm" else _CLIP_NAME.fullmatch(path.name)
-    )

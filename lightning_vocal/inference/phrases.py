@@ -12,13 +12,12 @@ from torch import Tensor
 from lightning_vocal.audio import (
     F0_RANGE,
     AudioReader,
+    PitchTracker,
     Read,
     Recording,
     Tracker,
-    check_tracker,
     reading,
     resample,
-    warn_at_range_edge,
 )
 from lightning_vocal.errors import require
 from lightning_vocal.inference.segmenter import Segmenter
@@ -31,7 +30,7 @@ Span = tuple[float, float]
 
 
 class Phrase(NamedTuple):
-    """Times are in seconds from the recording's start. In `overlaps`, two voices sound at once."""
+    """A sung phrase, in seconds from the recording's start. In `overlaps`, two voices sound at once."""
 
     start: float
     end: float
@@ -68,7 +67,7 @@ def find_phrases(
     fits = max(0.1, 2 * min_seconds) <= max_seconds <= 86_400
     require("max_seconds", max_seconds, fits, "from 0.1 to 86400, and at least twice min_seconds")
     step_samples(step_seconds)
-    check_tracker(tracker, f0_range)
+    pitch_tracker = PitchTracker(tracker, f0_range)
     read: Read
     with ExitStack() as stack:
         if isinstance(audio, str | os.PathLike | Recording):
@@ -79,12 +78,9 @@ def find_phrases(
             require("sample_rate", sample_rate, (sample_rate or 0) > 0, "the rate of the audio")
             read, name = reading(resample(audio, sample_rate or 0, SAMPLE_RATE)), "the recording"
         model = segmenter or stack.enter_context(Segmenter.from_pretrained())
-        evidence = gather_evidence(
-            read, lambda part: model.count_voices(part, step_seconds), tracker, f0_range
-        )
+        evidence = gather_evidence(read, lambda part: model.count_voices(part, step_seconds), pitch_tracker)
     activity = detect(evidence)
-    if not callable(tracker):
-        warn_at_range_edge(evidence.f0[activity.voice], f0_range, name)
+    pitch_tracker.warn_at_range_edge(evidence.f0[activity.voice], name)
     seconds = evidence.samples / SAMPLE_RATE
     return join_phrases(activity, evidence.level, seconds, min_seconds, max_seconds, min_pause)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import F0_RANGE, Tracker, reading
+from lightning_vocal.audio import F0_RANGE, PitchTracker, Tracker, reading
 from lightning_vocal.errors import UsageError, require_choice
 from lightning_vocal.inference.library_lstm import library_lstm
 from lightning_vocal.inference.model import Model
@@ -129,7 +129,9 @@ class Segmenter(Model):
         """
         check_recording(audio)
         count = partial(self.count_voices, step_seconds=step_seconds)
-        return detect(gather_evidence(reading(audio.detach().float()), count, tracker, f0_range))
+        return detect(
+            gather_evidence(reading(audio.detach().float()), count, PitchTracker(tracker, f0_range))
+        )
 
     def count_voices(self, audio: Tensor, step_seconds: float = 1.0) -> Tensor:
         """The model alone: `(samples,)` to the voices in each 270 samples, averaged over its windows."""

@@ -1,7 +1,7 @@
 """Where someone sings: the segmentation model joined with pitch and level.
 
-The model was trained on speech. It hears consonants and breathy sounds, and takes a long note for no voice at
-all. Pitch is the other way round. Level adds the quiet start and end of a phrase, and tells hum from a note.
+The model was trained on speech, so it finds consonants and breathy sounds but misses long notes. The pitch
+tracker finds those notes. The level adds the quiet start and end of a phrase, and tells hum from a note.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import Framewise, Read, Tracker, estimate_pitch, running
+from lightning_vocal.audio import Framewise, PitchTracker, Read, running
 from lightning_vocal.inference.windows import FRAME_SECONDS, FRAME_STEP, SAMPLE_RATE, WINDOW_SAMPLES
 
 _BLOCK_FRAMES = 16_000  # four and a half minutes
@@ -41,7 +41,7 @@ class Activity(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Each tensor is `(frames,)`, on the CPU."""
+    """What the voice detector decides from. Each tensor is `(frames,)`, on the CPU."""
 
     voices: Tensor  # the model's count, averaged over its windows
     f0: Tensor
@@ -49,15 +49,13 @@ class Evidence(NamedTuple):
     samples: int
 
 
-def gather_evidence(
-    read: Read, count_voices: Callable[[Tensor], Tensor], tracker: Tracker, f0_range: tuple[float, float]
-) -> Evidence:
-    """Go through a recording at 16 kHz, a block at a time."""
+def gather_evidence(read: Read, count_voices: Callable[[Tensor], Tensor], tracker: PitchTracker) -> Evidence:
+    """Measure the voices, pitch and level of a recording at 16 kHz, a block at a time."""
 
     def analyse(audio: Tensor) -> Tensor:
         frames = len(audio) // FRAME_STEP
         centred = audio[FRAME_STEP // 2 :]
-        f0 = estimate_pitch(centred, SAMPLE_RATE, FRAME_SECONDS, tracker=tracker, f0_range=f0_range)
+        f0 = tracker(centred, SAMPLE_RATE, FRAME_SECONDS)
         emphasised = audio - _EMPHASIS * torch.cat([audio[:1], audio[:-1]])
         level = 10 * emphasised.view(frames, FRAME_STEP).var(1).log10()
         rows = count_voices(audio), F.pad(f0, (0, frames - len(f0))), level.clamp_min(_SILENCE_DB)
@@ -84,7 +82,7 @@ def detect(evidence: Evidence) -> Activity:
 
 
 def _reaching(start: Tensor, through: Tensor, seconds: float) -> Tensor:
-    """`start`, and what follows it within `seconds` on an unbroken run of `through`."""
+    """Extend each run of `start` by up to `seconds`, for as long as `through` stays true."""
     place = torch.arange(len(start))
     latest, broken = (place.where(mask, -1).cummax(0).values for mask in (start, ~(start | through)))
     return (latest > broken) & (place - latest <= _frames(seconds))

@@ -27,12 +27,12 @@ def step_samples(step_seconds: float) -> int:
 
 
 def count_windows(samples: int, step: int) -> int:
-    """The fewest that cover every sample, and at least one."""
+    """The fewest windows that cover every sample, and at least one."""
     return 1 + max(0, math.ceil((samples - WINDOW_SAMPLES) / step))
 
 
 def window_starts(samples: int, step: int) -> list[int]:
-    """As many windows, with none padded: a short recording is one short window, and the last reaches back.
+    """Where windows start so that none is padded. The last one ends with the recording.
 
     Both models normalize over their window, so among zeros a solo is heard as nobody, or as two voices.
     """

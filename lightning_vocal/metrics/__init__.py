@@ -1,6 +1,6 @@
 """Scores for generated singing."""
 
-from lightning_vocal.metrics.base import ClipMetric, Row, Weighted, numbers, scored
+from lightning_vocal.metrics.base import ClipMetric, Row, Weighted, numbers
 from lightning_vocal.metrics.cache import forget_references
 from lightning_vocal.metrics.duration import Duration
 from lightning_vocal.metrics.frechet import FrechetDistance
@@ -9,12 +9,12 @@ from lightning_vocal.metrics.mcd import MelCepstralDistortion
 from lightning_vocal.metrics.models import FromTorchMetrics, NoReference
 from lightning_vocal.metrics.pesq import PESQ
 from lightning_vocal.metrics.pitch import PitchAccuracy, drawing_options
+from lightning_vocal.metrics.runner import Failure, Runner, Scores, States
 from lightning_vocal.metrics.score import ScoreAccuracy
 from lightning_vocal.metrics.spectral import MelDistance, MultiResolutionSTFT
 from lightning_vocal.metrics.voice import SingerSimilarity, VoiceActivity
 from lightning_vocal.metrics.waveforms import MAX_TRIM_SECONDS, LengthWarning, lengths_differ
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE
-from lightning_vocal.metrics.whole_set import State, computed, scores_whole_set, updated
 
 __all__ = [
     "PESQ",

@@ -40,6 +40,13 @@ class ClipMetric(Metric):
     A subclass writes `score`. For a score of the whole set it writes `update` and `compute` as well or
     instead, and keeps what they share in states that `add_state` has registered. If it needs a model it
     builds it in `load` and drops it in `unload`, which `SVSValidation` calls around each audio pass.
+
+    Examples:
+        >>> class Peak(ClipMetric):
+        ...     def score(self, clips):
+        ...         return [{"peak": clip.audio.abs().max()} for clip in clips]
+        >>> Peak()([Clip(torch.ones(9), 8000), Clip(torch.zeros(9), 8000)])["peak"].item()
+        0.5
     """
 
     is_differentiable = False
@@ -120,7 +127,7 @@ def numbers(row: Row) -> Iterator[tuple[str, float, float]]:
 
 
 def has_float64(device: torch.device) -> bool:
-    """Apple's GPUs do not."""
+    """Whether the device has float64, which Apple's GPUs do not."""
     try:
         torch.empty(0, dtype=torch.float64, device=device)
     except TypeError:

@@ -8,15 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import (
-    F0_RANGE,
-    Clip,
-    MelSpec,
-    Tracker,
-    check_tracker,
-    estimate_pitch,
-    warn_at_range_edge,
-)
+from lightning_vocal.audio import F0_RANGE, Clip, MelSpec, PitchTracker, Tracker
 from lightning_vocal.errors import UsageError, require, require_choice
 from lightning_vocal.metrics.base import Row
 from lightning_vocal.metrics.cache import ReferenceCache
@@ -32,35 +24,15 @@ _LOUD_DB = 30  # below the peak; the average timbre is of the frames above it, s
 class PitchMetric(Float32Metric):
     """A metric that tracks pitch, and whose target may be transposed."""
 
-    tracker: Tracker
-
-    def __init__(
-        self,
-        tracker: Tracker,
-        hop_seconds: float,
-        f0_range: tuple[float, float],
-        semitones: float,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, tracker: PitchTracker, hop_seconds: float, semitones: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not hop_seconds > 0:
             raise UsageError(f"hop_seconds must be positive, not {hop_seconds}.")
         require("semitones", semitones, abs(semitones) <= 48, "between -48 and 48")
-        check_tracker(tracker, f0_range)
-        object.__setattr__(self, "tracker", tracker)  # a neural tracker must not become a submodule
-        self.hop_seconds, self.f0_range, self.semitones = hop_seconds, f0_range, semitones
-
-    def _track(self, audio: Tensor, sample_rate: int) -> Tensor:
-        return estimate_pitch(
-            audio, sample_rate, self.hop_seconds, tracker=self.tracker, f0_range=self.f0_range
-        )
-
-    def _check_range(self, f0: Tensor, subject: str) -> None:
-        if not callable(self.tracker):
-            warn_at_range_edge(f0, self.f0_range, subject)
+        self._tracker, self.hop_seconds, self.semitones = tracker, hop_seconds, semitones
 
     def _target_notes(self, notes: Tensor) -> Tensor:
-        """Without the rests, and transposed."""
+        """The notes without their rests, transposed by `semitones`."""
         notes = notes[(notes[:, 2] > 0) & (notes[:, 1] > notes[:, 0])]
         return notes + notes.new_tensor([0, 0, self.semitones])
 
@@ -69,7 +41,8 @@ def drawing_options(metrics: Iterable[object]) -> dict[str, Any]:
     """The arguments with which `draw` shows the pitch and the target that these metrics score."""
     for metric in metrics:
         if isinstance(metric, PitchMetric):
-            return {key: getattr(metric, key) for key in ("tracker", "hop_seconds", "f0_range", "semitones")}
+            tracker = metric._tracker  # noqa: SLF001
+            return {"tracker": tracker, "hop_seconds": metric.hop_seconds, "semitones": metric.semitones}
     return {}
 
 
@@ -86,6 +59,12 @@ class PitchAccuracy(PitchMetric):
         align: "dtw" pairs frames by how they sound, whatever their pitch; "none" pairs them by time.
         f0_range: The lowest and highest pitch that a named tracker looks for, in Hz.
         semitones: How far above the reference and the notes the clip was meant to be sung.
+
+    Examples:
+        >>> a3, a4 = (torch.sin(2 * torch.pi * hertz * torch.arange(16000) / 16000) for hertz in (220, 440))
+        >>> (scores,) = PitchAccuracy().score([Clip(a4, 16000, reference=a3)])
+        >>> round(scores["pitch_accuracy"]), round(scores["chroma_accuracy"])
+        (0, 1)
     """
 
     def __init__(
@@ -98,7 +77,7 @@ class PitchAccuracy(PitchMetric):
         semitones: float = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tracker, hop_seconds, f0_range, semitones, **kwargs)
+        super().__init__(PitchTracker(tracker, f0_range), hop_seconds, semitones, **kwargs)
         require_choice("align", align, ("dtw", "none"))
         self.align = align
         self._references = ReferenceCache()
@@ -112,12 +91,12 @@ class PitchAccuracy(PitchMetric):
         ours = theirs = torch.arange(len(generated))
         scores = {}
         if reference is None:
-            self._check_range(generated[:, 0], clip.name or "a clip")
+            self._tracker.warn_at_range_edge(generated[:, 0], clip.name or "a clip")
         else:
             analysed = self._references.get(self._analyse, reference, clip.sample_rate)
             target = analysed[:, 0].cpu().double() * 2 ** (self.semitones / 12)
             # The target, as it is the same at every step, where an untrained model's pitch is anywhere.
-            self._check_range(target, f"the reference of {clip.name or 'a clip'}")
+            self._tracker.warn_at_range_edge(target, f"the reference of {clip.name or 'a clip'}")
             if self.align == "dtw":
                 ours, theirs = (each.cpu() for each in warping_path(generated[:, 1:], analysed[:, 1:]))
             else:
@@ -130,7 +109,7 @@ class PitchAccuracy(PitchMetric):
 
     def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
         """Return `(frames, features)`: the f0, then what frames are aligned by."""
-        f0 = self._track(audio, sample_rate)[:, None]
+        f0 = self._tracker(audio, sample_rate, self.hop_seconds)[:, None]
         if self.align == "none":
             return f0
         return torch.cat([f0, _envelope(audio, sample_rate, len(f0), self.hop_seconds)], dim=1)
@@ -193,7 +172,7 @@ def _note_scores(f0: Tensor, frames: Tensor, notes: Tensor, hop_seconds: float) 
 
 
 def _weights(frames: Tensor) -> Tensor:
-    """Make each of the reference's frames count once. Its last may be paired with all of a long silence."""
+    """Weights that make each reference frame count once, however many frames it was paired with."""
     return 1 / frames.bincount()[frames].double()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_vocal.audio import F0_RANGE, Clip, Tracker
+from lightning_vocal.audio import F0_RANGE, Clip, PitchTracker, Tracker
 from lightning_vocal.metrics.base import Row
 from lightning_vocal.metrics.note_alignment import align_notes
 from lightning_vocal.metrics.pitch import TOLERANCE_CENTS, PitchMetric, to_midi
@@ -35,14 +35,14 @@ class ScoreAccuracy(PitchMetric):
         f0_range: tuple[float, float] = F0_RANGE,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tracker, hop_seconds, f0_range, semitones, **kwargs)
+        super().__init__(PitchTracker(tracker, f0_range), hop_seconds, semitones, **kwargs)
         self.any_key = any_key
 
     def _score(self, clip: Clip) -> Row:
         if clip.notes is None or not len(notes := self._target_notes(clip.notes)):
             return {}
-        f0 = self._track(clip.audio, clip.sample_rate).cpu().double()
-        self._check_range(f0, clip.name or "a clip")
+        f0 = self._tracker(clip.audio, clip.sample_rate, self.hop_seconds).cpu().double()
+        self._tracker.warn_at_range_edge(f0, clip.name or "a clip")
         midi = to_midi(f0.where(f0 > 0, np.nan)).numpy()
         written = notes[notes[:, 0].argsort(stable=True)].numpy()
         spans = align_notes(midi, written, self.hop_seconds)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import F0_RANGE, Clip, Tracker, check_tracker, resample
+from lightning_vocal.audio import F0_RANGE, Clip, PitchTracker, Tracker, resample
 from lightning_vocal.inference import (
     EMBEDDER_SOURCE,
     FRAME_STEP,
@@ -30,15 +30,11 @@ _CUDA_GRAPH = False  # clips differ in length, so few graphs would ever be repla
 
 
 class _VoiceMetric(ModelMetric):
-    """Its model is a tuple that starts with the Segmenter."""
+    """A metric that finds the voice first. Its model is a tuple that starts with the Segmenter."""
 
-    tracker: Tracker
-
-    def __init__(self, tracker: Tracker, f0_range: tuple[float, float], **kwargs: Any) -> None:
+    def __init__(self, tracker: PitchTracker, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_tracker(tracker, f0_range)
-        object.__setattr__(self, "tracker", tracker)  # a neural tracker must not become a submodule
-        self.f0_range, self._references = f0_range, ReferenceCache()
+        self._tracker, self._references = tracker, ReferenceCache()
 
     def unload(self) -> None:
         for model in self._loaded[0] if self._loaded is not None else ():
@@ -46,10 +42,10 @@ class _VoiceMetric(ModelMetric):
         super().unload()
 
     def _hear(self, audio: Tensor, sample_rate: int) -> tuple[Tensor, Activity]:
-        """The audio as the models take it, and where it is sung."""
+        """The audio at the models' rate and on their device, and where it is sung."""
         (segmenter, *_), device = self._model(audio)
         audio = resample(audio, sample_rate, SAMPLE_RATE).to(device)
-        return audio, segmenter.activity(audio, tracker=self.tracker, f0_range=self.f0_range)
+        return audio, segmenter.activity(audio, tracker=self._tracker.method, f0_range=self._tracker.f0_range)
 
 
 class VoiceActivity(_VoiceMetric):
@@ -72,7 +68,7 @@ class VoiceActivity(_VoiceMetric):
         f0_range: tuple[float, float] = F0_RANGE,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tracker, f0_range, **kwargs)
+        super().__init__(PitchTracker(tracker, f0_range), **kwargs)
         self.weights = weights
 
     def _build(self, device: torch.device) -> tuple[Segmenter]:
@@ -113,7 +109,7 @@ class SingerSimilarity(_VoiceMetric):
         f0_range: tuple[float, float] = F0_RANGE,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tracker, f0_range, **kwargs)
+        super().__init__(PitchTracker(tracker, f0_range), **kwargs)
         self.weights, self.segmenter_weights = weights, segmenter_weights
 
     def _build(self, device: torch.device) -> tuple[Segmenter, Embedder]:

@@ -26,7 +26,7 @@ _LOADED: WeakValueDictionary[tuple[str, torch.device], "Whisper"] = WeakValueDic
 
 
 def load_whisper(source: str | Path, device: torch.device) -> "Whisper":
-    """Metrics that name the same model share it, for as long as any of them holds it."""
+    """Load a Whisper model. Metrics that name the same one share it, for as long as any of them holds it."""
     key = str(source), device
     whisper = _LOADED[key] = _LOADED.get(key) or Whisper(*key)
     return whisper

@@ -47,7 +47,7 @@ def computed(metric: ClipMetric, states: Sequence[State]) -> dict[str, float]:
 
 @contextmanager
 def _holding(metric: ClipMetric, state: State | None) -> Iterator[None]:
-    """Lend the metric a copy of a state, and give it back its own afterwards."""
+    """Inside the block, the metric holds a copy of `state` in place of its own."""
     own = metric.metric_state
     try:
         for name, value in own.items():
@@ -62,7 +62,7 @@ def _holding(metric: ClipMetric, state: State | None) -> Iterator[None]:
 
 
 def _copied(value: Any, device: torch.device | str) -> Any:
-    """`update` may add to a tensor in place, but only appends to a list."""
+    """Copy a state's value. A list's tensors can be shared, since `update` only appends to a list."""
     if isinstance(value, Tensor):
         return value.to(device, copy=True)
     return [each.to(device) if isinstance(each, Tensor) else each for each in value]

@@ -10,8 +10,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_vocal.compat import copy_state_from_rank_zero, ddp_options, wrap_in_ddp
+from lightning_vocal.compat import copy_state_from_rank_zero, ddp_options, has_comm_state, wrap_in_ddp
 from lightning_vocal.distributed import keep_lockstep
+from lightning_vocal.errors import UsageError
 from lightning_vocal.gan import GANModule
 
 
@@ -37,6 +38,10 @@ class GANDDPStrategy(DDPStrategy):
         module = self.model
         if not isinstance(module, GANModule):
             return super().configure_ddp()
+        if has_comm_state(self):  # PowerSGD's, for one, is keyed by the index of the bucket
+            raise UsageError(
+                "One ddp_comm_state cannot serve two networks. Use Lightning's DDPStrategy for it."
+            )
         copy_state_from_rank_zero(module)
         if any(callable(weight) or weight == 0 for weight in module.loss_weights.values()):
             ddp_options(self).setdefault("find_unused_parameters", True)  # what only that loss reaches

@@ -108,7 +108,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
-        """Only weights on the meta device must wait: restoring late makes Lightning ignore `weights_only`."""
+        """True only for weights on the meta device, since restoring late ignores `weights_only`."""
         return self._started_on_meta
 
     def connect(self, model: LightningModule) -> None:
@@ -185,7 +185,7 @@ def _networks(module: nn.Module) -> list[nn.Module]:
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """FSDP2 gathers weights when a module is called, so a container with no `forward` is looked into."""
+    """The children that have weights and a `forward`, found also inside containers that have none."""
     for child in module.children():
         if type(child).forward is nn.Module.forward and "forward" not in vars(child):
             yield from _callable_children(child)

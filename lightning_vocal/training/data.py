@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from lightning_vocal.audio import F0_RANGE, MelSpec, Recording, Tracker, check_tracker, find_recordings
+from lightning_vocal.audio import F0_RANGE, MelSpec, PitchTracker, Recording, Tracker, find_recordings
 from lightning_vocal.errors import UsageError
 from lightning_vocal.training.crops import Augmentation, Clips, Crops
 from lightning_vocal.training.loader import FORMAT_VERSION, CropLoader, require_known_format, start_worker
@@ -94,7 +94,6 @@ class SingingData(LightningDataModule):
         _require_within(0.1, 3600, max_clip_seconds=max_clip_seconds)
         _require_within(-120, 120, gain_db=gain_db)
         _require_within(-24, 24, pitch_shift_semitones=pitch_shift_semitones)
-        check_tracker(tracker, f0_range)
         self.batch_size = batch_size
         self._sources = {"train": paths, "val": val_paths, "test": test_paths}
         self._mel_spec = mel_spec
@@ -102,14 +101,14 @@ class SingingData(LightningDataModule):
         self._split = Split(val_share, max_val_recordings)
         self._max_clip_seconds, self._val_batch_size = max_clip_seconds, val_batch_size
         self._augmentation = Augmentation(gain_prob, gain_db, pitch_shift_prob, pitch_shift_semitones)
-        self._f0_range, self._tracker = f0_range, tracker
+        self._tracker = PitchTracker(tracker, f0_range)
         self._features = None if features is None else Path(features).expanduser()
         self._cache_dir, self._max_cache_gb = cache_dir, max_cache_gb
         self._skip_bad_files, self._num_workers = skip_bad_files, num_workers
 
     @property
     def mel_spec(self) -> MelSpec:
-        """The one given; else the `mel_spec` of the module being trained, or of its generator."""
+        """The mel specification: the one given, or else that of the module being trained or its generator."""
         module = self.trainer and self.trainer.lightning_module
         owners = module, getattr(module, "generator", None)
         specs = self._mel_spec, *(getattr(owner, "mel_spec", None) for owner in owners)
@@ -120,7 +119,7 @@ class SingingData(LightningDataModule):
         _ = self._checked
 
     def setup(self, stage: str) -> None:
-        """Name every bad file. The split waits until a checkpoint's has been loaded."""
+        """Check the recordings and name every bad one. They are split later, once a checkpoint is loaded."""
         _ = self._usable
 
     def train_dataloader(self) -> CropLoader:
@@ -197,9 +196,7 @@ class SingingData(LightningDataModule):
             if not self._features.is_dir():
                 raise UsageError(f"features must be a folder of .npz files, and {self._features} is none.")
             found = _named_once(found)
-        cache = PitchCache(
-            self._cache_dir, self.mel_spec, self._f0_range, self._tracker, self._features, self._max_cache_gb
-        )
+        cache = PitchCache(self._cache_dir, self.mel_spec, self._tracker, self._features, self._max_cache_gb)
         results = cache.entries(
             [recording for recordings in found.values() for recording in recordings], progress=self._speaks
         )

@@ -1,16 +1,16 @@
-"""The demo's training run: the parts that `fit` would take from a config, and a quiet display."""
+"""The demo's training run: the `light` recipe, shortened, with a quiet display."""
 
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import move_data_to_device
@@ -19,14 +19,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lightning_vocal.audio import MelSpec, save_audio, sing_phrase
 from lightning_vocal.callbacks import SVSValidation
-from lightning_vocal.compat import hide_broken_mpi
+from lightning_vocal.distributed import cluster_plugins
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import safe_path
 from lightning_vocal.metrics import MelCepstralDistortion, MelDistance, MultiResolutionSTFT, PitchAccuracy
 from lightning_vocal.outputs import Outputs
 from lightning_vocal.training.data import SingingData
 from lightning_vocal.training.module import SingingVocoder
-from lightning_vocal.vocoder import SingingDiscriminator, SourceFilter
 
 _MEL_SPEC = MelSpec()
 _SYNTHETIC_PHRASES = 20
@@ -36,27 +35,24 @@ _MAX_CLIPS = 8  # validated on, however large the folder
 Scores = dict[str, float]
 
 
-def write_synthetic(folder: Path) -> None:
-    for seed in range(_SYNTHETIC_PHRASES):
-        audio, _ = sing_phrase(seed, _MEL_SPEC.sample_rate)
-        save_audio(folder / f"phrase_{seed:02}.wav", audio, _MEL_SPEC.sample_rate)
+def write_synthetic(outputs: Outputs) -> list[Path]:
+    paths = [outputs.folder / f"synthetic/phrase_{seed:02}.wav" for seed in range(_SYNTHETIC_PHRASES)]
+    for seed, path in enumerate(paths):
+        _write_audio(outputs, path, sing_phrase(seed, _MEL_SPEC.sample_rate)[0])
+    return paths
 
 
 def demo_data(folder: str | Path, steps: int, seed: int, **tracking: Any) -> SingingData:
     """The data, checked and with its pitch tracked."""
     epochs = max(count for count in range(1, 6) if steps % count == 0)  # so that the last step is validated
-    data = SingingData(
-        folder,
-        mel_spec=_MEL_SPEC,
-        batch_size=4,
-        batches_per_epoch=steps // epochs,
-        val_share=0.2,
-        max_val_recordings=_MAX_CLIPS,
-        max_clip_seconds=8,
-        gain_prob=0.5,
-        seed=seed,
-        **tracking,
-    )
+    changes = {
+        "batches_per_epoch": steps // epochs,
+        "val_share": 0.2,
+        "max_val_recordings": _MAX_CLIPS,
+        "max_clip_seconds": 8,
+        "pitch_shift_prob": 0,
+    }
+    data = SingingData(folder, seed=seed, **_recipe("data")["init_args"] | changes | tracking)
     data.setup("fit")
     if not data.val_dataloader():
         raise UsageError(f"{folder} holds too little audio to keep some for validation.")
@@ -68,9 +64,7 @@ def train_demo(
 ) -> tuple[Scores, Scores]:
     """Train, write the checkpoint, logs and clips, and return the scores before and after."""
     out = outputs.folder
-    hide_broken_mpi()
     torch.manual_seed(seed)
-    vocoder = _vocoder(steps)
     validation = SVSValidation(
         metrics=[
             MelDistance(_MEL_SPEC),
@@ -87,10 +81,12 @@ def train_demo(
         f"Training a source-filter vocoder on the {'GPU' if on_gpu else 'CPU'}. "
         f"A discriminator joins at step {steps - steps // _ADVERSARIAL_DIVISOR} of {steps}.\n"
     )
-    with _quiet_lightning(), _Display(console, steps, data) as display:
+    with _quiet_lightning(), _recording_logs(outputs), _Display(console, steps, data) as display:
+        vocoder = _vocoder(steps)
         trainer = Trainer(
             accelerator="cuda" if on_gpu else "cpu",
             devices=1,
+            plugins=[*cluster_plugins()],
             max_steps=steps,
             limit_val_batches=_MAX_CLIPS,
             num_sanity_val_steps=0,
@@ -103,31 +99,40 @@ def train_demo(
         )
         trainer.validate(vocoder, data, verbose=False)
         trainer.fit(vocoder, data)
-        trainer.save_checkpoint(out / "vocoder.ckpt")
+        with outputs.writing(out / "vocoder.ckpt") as temporary:
+            trainer.save_checkpoint(temporary)
     _write_clips(vocoder, data, outputs)
     return display.scores[0], display.scores[-1]
 
 
+def _recipe(part: str) -> dict[str, Any]:
+    return yaml.safe_load((Path(__file__).with_name("recipes") / "light.yaml").read_bytes())[part]
+
+
 def _vocoder(steps: int) -> SingingVocoder:
-    return SingingVocoder(
-        SourceFilter(_MEL_SPEC),
-        SingingDiscriminator(
-            periods=(2, 3, 5),
-            period_channels=(8, 16, 32, 32),
-            resolutions=(512, 2048),
-            resolution_channels=8,
-            normalize_input=True,
-            initialization="kaiming",
-        ),
-        generator_optimizer=partial(torch.optim.AdamW, lr=3e-3, betas=(0.8, 0.99)),
-        discriminator_optimizer=partial(torch.optim.AdamW, lr=1e-3, betas=(0.8, 0.99)),
-        generator_scheduler=partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=steps),
-        scheduler_interval="step",
-        discriminator_start_step=steps - steps // _ADVERSARIAL_DIVISOR - 1,
-        loss_weights={"stft": 20},
-        max_grad_norm={"generator": 100},
-        mel_blur_prob=0.5,
-    )
+    """The recipe's, with a shorter schedule, no pitch control, and a discriminator near the end."""
+    from jsonargparse import ArgumentParser  # here, as training from Python does not need it
+
+    model, start = _recipe("model"), steps - steps // _ADVERSARIAL_DIVISOR - 1
+    model["init_args"] |= {"discriminator_start_step": start, "pitch_control_prob": 0}
+    model["init_args"]["generator_scheduler"]["init_args"]["T_max"] = steps
+    parser = ArgumentParser()
+    parser.add_subclass_arguments(SingingVocoder, "model")
+    return parser.instantiate_classes(parser.parse_object({"model": model})).model
+
+
+@contextmanager
+def _recording_logs(outputs: Outputs) -> Iterator[None]:
+    """Record TensorBoard's new files when the block ends, since they grow until then."""
+    logs = outputs.folder / "logs"
+    before = set(logs.glob("events.*"))
+    logs.mkdir(parents=True, exist_ok=True)
+    outputs.note()  # so that the folder is known as a demo's even after a kill
+    try:
+        yield
+    finally:
+        for path in set(logs.glob("events.*")) - before:
+            outputs.add(path)
 
 
 @torch.no_grad()
@@ -138,9 +143,13 @@ def _write_clips(vocoder: SingingVocoder, data: SingingData, outputs: Outputs) -
         for clip in vocoder.synthesize(batch):
             assert clip.name is not None and clip.reference is not None
             for kind, audio in {"generated": clip.audio, "reference": clip.reference}.items():
-                outputs.check([path := safe_path(outputs.folder / kind, clip.name, ".wav")])
-                save_audio(path, audio, clip.sample_rate)
-                outputs.add(path)
+                _write_audio(outputs, safe_path(outputs.folder / kind, clip.name, ".wav"), audio)
+
+
+def _write_audio(outputs: Outputs, path: Path, audio: torch.Tensor) -> None:
+    outputs.check([path])
+    with outputs.writing(path) as temporary:
+        save_audio(temporary, audio, _MEL_SPEC.sample_rate)
 
 
 @torch.no_grad()

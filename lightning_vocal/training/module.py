@@ -145,7 +145,7 @@ class SingingVocoder(GANModule):
         return losses
 
     def batch_weight(self, batch: dict[str, Any]) -> int:
-        """Frames, so that a long validation clip counts for more than a short one."""
+        """The batch's number of frames, so that a long validation clip counts for more than a short one."""
         return batch["f0"].numel()
 
     def synthesize(self, batch: dict[str, Any]) -> list[Clip]:

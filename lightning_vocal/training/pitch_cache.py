@@ -16,16 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lightning_vocal.audio import (
-    AudioReader,
-    MelSpec,
-    Recording,
-    Tracker,
-    audio_writer,
-    stream_pitch,
-    tracker_id,
-    warn_at_range_edge,
-)
+from lightning_vocal.audio import AudioReader, MelSpec, PitchTracker, Recording, audio_writer, stream_pitch
 from lightning_vocal.errors import UsageError, explain
 from lightning_vocal.files import atomic_path, cache_folder, require_writable, safe_path
 from lightning_vocal.training.given_features import read_features
@@ -90,22 +81,20 @@ class PitchCache:
         self,
         folder: str | Path | None,
         mel_spec: MelSpec,
-        f0_range: tuple[float, float],
-        tracker: Tracker = None,
+        tracker: PitchTracker,
         features: Path | None = None,
         max_gb: float = MAX_GB,
     ) -> None:
         self.folder = Path(folder or cache_folder()).expanduser().absolute() / f"pitch-v{FORMAT_VERSION}"
         self.mel_spec, self.tracker, self.features, self.max_gb = mel_spec, tracker, features, max_gb
-        self.f0_range = (float(f0_range[0]), float(f0_range[1]))
         framing = astuple(mel_spec) if features else (mel_spec.sample_rate, mel_spec.hop_length)
-        self._settings = framing, self.f0_range, tracker_id(tracker, mel_spec.sample_rate)
+        self._settings = framing, tuple(map(float, tracker.f0_range)), tracker.identity(mel_spec.sample_rate)
 
     def entries(self, recordings: Sequence[Recording], *, progress: bool) -> dict[Recording, Entry | str]:
         """Each recording's entry, or what is wrong with it. Those not yet cached are analysed in parallel."""
         results: dict[Recording, Entry | str | None] = {each: self.look_up(each) for each in recordings}
         if new := [recording for recording, result in results.items() if result is None]:
-            threads = 1 if callable(self.tracker) else min(_MAX_THREADS, os.cpu_count() or 1)
+            threads = 1 if self.tracker.is_function else min(_MAX_THREADS, os.cpu_count() or 1)
             with ThreadPoolExecutor(threads) as pool:
                 analysed = pool.map(self.analyse, new)
                 shown = track(
@@ -117,9 +106,9 @@ class PitchCache:
                     pool.shutdown(cancel_futures=True)
         if made := [entry for entry in map(results.get, new) if isinstance(entry, Entry)]:
             self._trim({entry.pitch_path.stem for entry in results.values() if isinstance(entry, Entry)})
-            if not callable(self.tracker) and not self.features:
+            if not self.features:
                 f0 = torch.cat([entry.pitch(0, entry.frames) for entry in made])
-                warn_at_range_edge(f0, self.f0_range, "the recordings")
+                self.tracker.warn_at_range_edge(f0, "the recordings")
         return {recording: result for recording, result in results.items() if result is not None}
 
     def look_up(self, recording: Recording) -> Entry | None:
@@ -192,7 +181,7 @@ class PitchCache:
 
     def _track(self, audio: Recording, frames: int) -> Tensor:
         with AudioReader(audio, self.mel_spec.sample_rate) as reader:
-            f0, _ = stream_pitch(reader.read, self.mel_spec, self.f0_range, self.tracker)
+            f0, _ = stream_pitch(reader.read, self.mel_spec, self.tracker)
         return f0[:frames]
 
     def _trim(self, in_use: Collection[str]) -> None:

@@ -83,7 +83,7 @@ class Split:
         return {"train": train, "val": val, "test": given["test"]}
 
     def _stored(self, spans: list[Span]) -> list[Span]:
-        """What was held out before: known by its samples or, if it has been edited since, by its place."""
+        """The spans that were held out before, found by their samples or, if edited since, by their paths."""
         by_digest = {span.entry.digest: span for span in spans}
         by_place = {(str(span.entry.recording.path), *span.entry.recording.segment): span for span in spans}
         held, missing = {}, []
@@ -125,7 +125,7 @@ def _coverage(spans: list[Span]) -> Coverage:
 
 
 def _marks(entry: Entry) -> set[str]:
-    """What a recording is remembered by: its samples, which survive a move, and its place, an edit."""
+    """Two hashes that identify a recording: of its samples, if it is moved, and of its path, if edited."""
     place = ascii((str(entry.recording.path), entry.recording.segment))
     return {entry.digest[:12], hashlib.sha256(place.encode()).hexdigest()[:12]}
 

@@ -25,7 +25,7 @@ from lightning_vocal.vocoder.generators.nsf_hifigan import NSFHiFiGAN
 from lightning_vocal.vocoder.generators.source_filter import SourceFilter
 from lightning_vocal.vocoder.layers import shared_weights
 from lightning_vocal.vocoder.losses import feature_matching, least_squares, multi_resolution_stft
-from lightning_vocal.vocoder.resynthesis import is_first_release_output, vocode_file
+from lightning_vocal.vocoder.resynthesis import vocode_file
 from lightning_vocal.vocoder.transpose import transpose_mel
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These two need Lightning, so they live in `training` and are imported on first use."""
+    """Import SingingData and SingingVocoder on first use, since they need Lightning."""
     if name not in ("SingingData", "SingingVocoder"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("lightning_vocal.training"), name)

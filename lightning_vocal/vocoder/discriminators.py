@@ -111,7 +111,7 @@ class _PeriodDiscriminator(nn.Module):
 
 
 class _ScaleDiscriminator(nn.Module):
-    """HiFi-GAN's, but with weight norm at every scale: spectral norm changes its state in each call."""
+    """HiFi-GAN's scale discriminator, with weight norm, as spectral norm changes its state in each call."""
 
     def __init__(self, halvings: int, channels: Sequence[int]) -> None:
         super().__init__()

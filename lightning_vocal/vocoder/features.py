@@ -2,26 +2,22 @@
 
 import math
 import warnings
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_vocal.audio import (
     AudioReader,
     Framewise,
     MelSpec,
+    PitchTracker,
     Recording,
-    Tracker,
     fill_unvoiced,
+    read_npz,
     stream_pitch,
-    warn_at_range_edge,
 )
 from lightning_vocal.errors import UsageError
 from lightning_vocal.vocoder.generators.base import Generator
@@ -29,7 +25,6 @@ from lightning_vocal.vocoder.generators.base import Generator
 MelLayout = Literal["bins-first", "frames-first"]
 MelBase = Literal["e", "10"]
 
-_MIN_HERTZ = 20
 _NATS = {"e": 1.0, "10": math.log(10)}
 # A natural-log mel of singing dips far below this in its highest bins. A log10 mel has its floor above it.
 _LOG10_LOWEST = -6.05
@@ -46,49 +41,25 @@ class Features(NamedTuple):
 
 @contextmanager
 def open_recording(
-    source: Path | Recording, generator: Generator, f0_range: tuple[float, float], tracker: Tracker
+    source: Path | Recording, generator: Generator, tracker: PitchTracker
 ) -> Iterator[Features]:
     """Read a recording once for its pitch, and again, a slice at a time, for its mel."""
     spec, hop = generator.mel_spec, generator.mel_spec.hop_length
     with AudioReader(source, spec.sample_rate) as reader:
-        f0, samples = stream_pitch(reader.read, spec, f0_range, tracker)
-    if not callable(tracker):
-        warn_at_range_edge(f0, f0_range, str(source))
+        f0, samples = stream_pitch(reader.read, spec, tracker)
+    tracker.warn_at_range_edge(f0, str(source))
     with AudioReader(source, spec.sample_rate) as reader:
         read_mel = Framewise(reader.read, hop, spec, math.ceil(max(spec.margins) / hop) + 1)
         yield Features(read_mel, fill_unvoiced(f0) if generator.continuous_f0 else f0, f0 > 0, samples)
 
 
-def read_npz(
-    path: Path, generator: Generator, layout: MelLayout | None = None, base: MelBase | None = None
-) -> Features:
+def open_npz(path: Path, generator: Generator, layout: MelLayout | None, base: MelBase | None) -> Features:
     """The `mel`, `f0` and optional `uv` in a file. Without `layout`, the mel's shape tells it."""
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            names = file.files
-            arrays = {
-                key: torch.from_numpy(file[key].astype(np.float32, copy=False))
-                for key in ("mel", "f0", "uv")
-                if key in names
-            }
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise UsageError(f"{path} is not an .npz file of numeric arrays.") from None
-    if "mel" not in arrays or "f0" not in arrays:
-        raise UsageError(f"{path} must hold `mel` and `f0`, but holds {', '.join(names) or 'nothing'}.")
-    spec, f0 = generator.mel_spec, arrays["f0"].flatten()
-    mel = _bins_first(arrays["mel"], spec.n_mels, len(f0), layout, path)
-    if not (mel.amin() + mel.amax()).isfinite():
-        raise UsageError(f"{path} has NaN or infinity in its mel.")
-
-    f0 = f0.where(~f0.isnan(), 0)  # librosa's way to say unvoiced
-    if f0.min() < 0 or 0 < f0.max() < _MIN_HERTZ or f0.max() > spec.sample_rate / 2:
-        raise UsageError(
-            f"{path} has an f0 from {f0.min():g} to {f0.max():g}. It must be in Hz, 0 if unvoiced."
-        )
-    voiced = f0 > 0
-    if "uv" in arrays and arrays["uv"].numel() == len(f0):  # openvpi's files fill f0, and mark this apart
-        voiced &= arrays["uv"].flatten() == 0
-
+    spec = generator.mel_spec
+    mel, f0, voiced, listing = read_npz(path, spec.sample_rate)
+    if mel is None or f0 is None or voiced is None:
+        raise UsageError(f"{path} must hold `mel` and `f0`, but holds {listing}.")
+    mel = _bins_first(mel, spec.n_mels, len(f0), layout, path)
     if base is None:
         warn_of_wrong_scale(mel, spec, str(path), "Pass --mel-base 10 or --mel-base e to say which it is.")
     else:
@@ -98,7 +69,6 @@ def read_npz(
 
 
 def _bins_first(mel: Tensor, bins: int, frames: int, layout: MelLayout | None, path: Path) -> Tensor:
-    mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
     shapes = {"bins-first": (bins, frames), "frames-first": (frames, bins)}
     allowed = {name: shape for name, shape in shapes.items() if layout in (None, name)}
     fitting = [name for name, shape in allowed.items() if mel.shape == shape]

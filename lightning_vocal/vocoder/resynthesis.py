@@ -9,10 +9,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from lightning_vocal.audio import F0_RANGE, AudioReader, Recording, Tracker, audio_writer, check_tracker
+from lightning_vocal.audio import F0_RANGE, PitchTracker, Recording, Tracker, audio_writer
 from lightning_vocal.errors import UsageError, require, require_choice
 from lightning_vocal.files import require_writable
-from lightning_vocal.vocoder.features import MelBase, MelLayout, open_recording, read_npz
+from lightning_vocal.vocoder.features import MelBase, MelLayout, open_npz, open_recording
 from lightning_vocal.vocoder.generators.base import Generator
 from lightning_vocal.vocoder.transpose import transpose_mel
 
@@ -44,7 +44,7 @@ def vocode_file(
         math: "bf16" runs the network's hidden layers in bfloat16.
         progress: Called after each chunk with that chunk's share of the whole.
     """
-    check_tracker(tracker, f0_range)
+    pitch_tracker = PitchTracker(tracker, f0_range)
     require_choice("math", math, ("fp32", "bf16"))
     require_choice("mel_layout", mel_layout, (None, *get_args(MelLayout)))
     require_choice("mel_base", mel_base, (None, *get_args(MelBase)))
@@ -62,9 +62,9 @@ def vocode_file(
         return (transpose_mel(mel, pitch, ratio, spec) if slides_mel else mel)[None]
 
     with (
-        nullcontext(read_npz(path, generator, mel_layout, mel_base))
+        nullcontext(open_npz(path, generator, mel_layout, mel_base))
         if path.suffix.lower() == ".npz"
-        else open_recording(source, generator, f0_range, tracker) as features,
+        else open_recording(source, generator, pitch_tracker) as features,
         audio_writer(target, spec.sample_rate, features.samples) as write,
         torch.autocast(device.type, torch.bfloat16) if math == "bf16" else nullcontext(),
     ):
@@ -77,24 +77,3 @@ def vocode_file(
             left -= len(audio)
             if progress is not None:
                 progress(len(audio) / features.samples)
-
-
-def is_first_release_output(target: Path, source: Recording, generator: Generator) -> bool:
-    """Whether `target` is as release 0.1.0, which kept no record of its files, wrote it for `source`.
-
-    That is libsndfile's mono float WAV with no tags, at the generator's rate and of just the right length.
-    """
-    import soundfile
-
-    rate = generator.mel_spec.sample_rate
-    try:
-        info = soundfile.info(target)
-        if source.path.suffix.lower() == ".npz":
-            samples = read_npz(source.path, generator, base="e").samples
-        else:
-            with AudioReader(source, rate) as reader:
-                samples = reader.samples
-    except (soundfile.LibsndfileError, UsageError):
-        return False
-    layout = info.format, info.subtype, info.channels, info.samplerate, info.frames, target.stat().st_size
-    return layout == ("WAV", "FLOAT", 1, rate, samples, 80 + 4 * samples)

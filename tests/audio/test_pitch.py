@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import hearing_takes as takes
 from lightning_vocal.audio import estimate_pitch, load_audio, track_pitch
-from lightning_vocal.audio.f0 import warn_at_range_edge
+from lightning_vocal.audio.f0 import PitchTracker
 from lightning_vocal.audio.pitch import _cheapest_path
 from tests.metrics.sounds import sing
 
@@ -130,4 +130,13 @@ def test_a_frame_does_not_depend_on_sound_far_away():
 def test_swift_f0_goes_by_name_and_pitch_at_the_edge_of_the_range_is_named():
     assert share_right(takes.vowel(220), "swift-f0") > 0.9
     with pytest.warns(UserWarning, match="within a semitone of 270 Hz, the highest"):
-        warn_at_range_edge(estimate_pitch(sing([60]), 16000, f0_range=(100, 270)), (100, 270), "the song")
+        (tracker := PitchTracker(None, (100, 270))).warn_at_range_edge(
+            tracker(sing([60]), 16000, 0.01), "the song"
+        )
+
+
+@pytest.mark.parametrize("mains", [50, 60])
+def test_hum_in_the_rests_is_unvoiced(mains):
+    hum = 0.03 * tone(mains, 16000, 8, seconds=3) + 1e-4 * torch.randn(48000)
+    f0 = track_pitch(hum + torch.nn.functional.pad(sing([57], 1), (16000, 16000)), 16000)
+    assert not f0[:90].any() and not f0[210:].any() and f0[110:190].all()

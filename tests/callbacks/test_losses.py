@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_vocal import FSDPReshard, SVSValidation
 from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, _whole_set
-from lightning_vocal.distributed.batches import count_items
 from lightning_vocal.distributed.reductions import Ranks
+from lightning_vocal.means import count_items
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, Toy, exact_losses, items, loader, validate, warned
 

@@ -4,11 +4,12 @@ import io
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_vocal import SVSValidation
+from lightning_vocal.cli.progress_bar import CompactProgressBar
 from lightning_vocal.metrics import ClipMetric
 from tests.callbacks.toys import Level, Toy, loader, trainer
 
@@ -56,9 +57,28 @@ def test_a_pass_at_the_start_and_the_loggers_step_agree_with_the_folders():
 
 @pytest.mark.parametrize("limit", [{"max_steps": 5, "max_epochs": -1}, {"max_epochs": 2}])
 def test_the_progress_bar_fits_80_columns_and_shows_the_first_score(limit):
-    bar = RichProgressBar(leave=True, console_kwargs={"file": (screen := io.StringIO()), "width": 80})
+    bar = CompactProgressBar(leave=True, console_kwargs={"file": (screen := io.StringIO()), "width": 80})
     trainer(SVSValidation(metrics=[Improving()]), bar, enable_progress_bar=True, **limit).fit(
         Toy(), loader(4), loader(2)
     )
     last = screen.getvalue().strip().splitlines()[-1]
     assert last.startswith("Step 5/5" if "max_steps" in limit else "Epoch 1/1") and "distance: 0." in last
+
+
+def test_early_stopping_does_not_count_a_validation_before_the_first_step():
+    validation = SVSValidation(audio_samples=0, at_start=True)
+    (
+        run := trainer(
+            validation,
+            EarlyStopping("val/loss/items", patience=2, check_on_train_epoch_end=False),
+            max_epochs=9,
+        )
+    ).fit(Toy(), loader(2), loader(2))
+    assert run.current_epoch == 3
+
+
+def test_a_save_that_fell_due_between_validations_is_made_after_the_next():
+    saver = ModelCheckpoint("kept", "{step}", monitor="val/distance", save_top_k=-1, every_n_train_steps=3)
+    run = trainer(SVSValidation(metrics=[Improving()]), saver, max_epochs=3, enable_checkpointing=True)
+    run.fit(Toy(), loader(4), loader(2))
+    assert {path.stem for path in Path("kept").iterdir()} == {"step=4", "step=6"}

@@ -123,6 +123,7 @@ def test_names_stay_text_in_the_table_and_the_terminal(capsys):
     assert list(evaluate("--metrics", "duration")[0]) == ["'=1+1", '歌, "live"']
     assert r"  [red]\x1b[2J:smile:: " in capsys.readouterr().out
     assert sorted(path.name for path in Path("out").iterdir()) == [
+        ".lightning-vocal.jsonl",
         "report.html",
         "scores.csv",
         "summary.json",

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_vocal.runs import current_checkpoint, locked
+from lightning_vocal.outputs import current_checkpoint, locked
 from lightning_vocal.vocoder import SingingVocoder, load_vocoder
 from tests.cli.runs import MINE, VOCODER, contents, load, run
 from tests.ranks import _context
@@ -44,7 +44,7 @@ def test_overwrite_spares_the_users_checkpoints_and_waits_for_a_first_step():
 
 
 def test_a_second_fit_in_the_folder_is_refused(monkeypatch):
-    monkeypatch.setattr("lightning_vocal.runs._LOCK_WAIT", 0)
+    monkeypatch.setattr("lightning_vocal.outputs.run._LOCK_WAIT", 0)
     with locked(Path("run")), pytest.raises(SystemExit, match="Another fit is running"):
         run(f"fit {MINE} --out run --resume")
 

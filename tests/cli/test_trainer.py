@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("project")
 def test_the_vocoder_is_fitted_resumed_and_validated_from_its_folder(capsys):
     run("fit -c vocoder.yaml --out run")
     config = yaml.safe_load(Path("run/config.yaml").read_text())
-    assert config["format_version"] == 1 and config["data"]["init_args"]["mel_spec"] is None
+    assert config["format_version"] == 2 and config["data"]["init_args"]["mel_spec"] is None
     assert list(Path("run/logs").glob("events.*"))
 
     run("fit --out run --resume --trainer.max_steps 4")
@@ -116,14 +116,14 @@ def test_a_checkpoint_runs_no_code_unless_it_is_trusted():
         ("fit -c vocoder.yaml --ckpt_path bad.wav", r"bad\.wav cannot be read as a checkpoint"),
         ("fit -c vocoder.yaml --resume", "--resume needs --out"),
         ("fit -c vocoder.yaml --out bad.wav", "is a file"),
-        ("fit -c newer.yaml", "has format 2.*Upgrade"),
+        ("fit -c newer.yaml", "has format 3.*Upgrade"),
         ("validate --run songs", "holds no run's config"),
         ("validate -c vocoder.yaml --run songs", "holds no checkpoint"),
     ],
 )
 def test_bad_input_ends_with_a_message(command, message):
     Path("bad.wav").touch()
-    Path("newer.yaml").write_text(f"{VOCODER}new_key: 1\nformat_version: 2\n")
+    Path("newer.yaml").write_text(f"{VOCODER}new_key: 1\nformat_version: 3\n")
     with pytest.raises(SystemExit, match=message):
         run(command)
 
@@ -182,3 +182,33 @@ def test_recipes_lie_under_the_other_settings(settings, steps, batch_size, capsy
         run(f"fit {settings} --data.paths songs --print_config")
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["trainer"]["max_steps"], config["data"]["init_args"]["batch_size"]) == (steps, batch_size)
+
+
+FASTER = "--model.generator_optimizer torch.optim.AdamW --model.generator_optimizer.lr 0.5"
+
+
+def resumed_rate(settings, steps):
+    run(f"fit --out run --resume {settings} --trainer.max_steps {steps}")
+    return load("run/checkpoints/last.ckpt")["optimizer_states"][0]["param_groups"][0]["lr"]
+
+
+def test_a_chosen_resume_settings_holds_for_the_next_resume():
+    run("fit -c vocoder.yaml --out run --model.resume_settings checkpoint")
+    with pytest.warns(UserWarning, match="stay in force"):
+        assert resumed_rate(FASTER, 3) == 2e-4
+    assert resumed_rate("--model.resume_settings new", 4) == 0.5
+
+
+def test_a_comment_does_not_choose_resume_settings():
+    Path("vocoder.yaml").write_text(Path("vocoder.yaml").read_text() + "# resume_settings: checkpoint\n")
+    run("fit -c vocoder.yaml --out run")
+    assert resumed_rate(f"-c vocoder.yaml {FASTER}", 3) == 0.5
+
+
+@pytest.mark.parametrize("named", ["", "-c run/config.yaml"])
+def test_the_value_that_format_1_saved_unasked_is_no_choice(named):
+    run("fit -c vocoder.yaml --out run")
+    text = Path("run/config.yaml").read_text().replace("format_version: 2", "format_version: 1")
+    assert "resume_settings: null" in text
+    Path("run/config.yaml").write_text(text.replace("resume_settings: null", "resume_settings: checkpoint"))
+    assert resumed_rate(f"{named} {FASTER}", 3) == 0.5

@@ -1,48 +1,107 @@
 """A failure here names the private attribute that a new Lightning or PyTorch has moved."""
 
+import ast
 import inspect
 from functools import reduce
-from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer import call
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from lightning_vocal.compat.callbacks import EarlyCallback
-from lightning_vocal.compat.evaluation import loader_with
+import lightning_vocal
+from lightning_vocal.compat import EarlyCallback, loader_with, write_loop_position
 from lightning_vocal.compat.fsdp import _param_groups
-from lightning_vocal.compat.resume import write_loop_position
+from lightning_vocal.compat.patches import PATCHES
 from tests.callbacks import toys
 from tests.gan.toys import make_trainer
 from tests.ranks import run_ranks
 
+
+def validated():
+    trainer = toys.trainer()
+    trainer.validate(toys.Toy(), toys.loader(1), verbose=False)
+    trainer.validating = True
+    return trainer
+
+
+def stepped_optimizer():
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step()
+    return optimizer
+
+
 LOOP = "fit_loop.epoch_loop"
-USED = [
-    (
-        make_trainer,
-        f"{LOOP}.manual_optimization.optim_step_progress.increment_by {LOOP}._batches_that_stepped "
-        f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
-        f"{LOOP}.val_loop.on_iteration_done fit_loop._data_fetcher fit_loop._combined_loader "
-        "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
-        "_val_check_time_interval",
-    ),
-    (DDPStrategy, "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper _layer_sync"),
-    (ModelParallelStrategy, "_data_parallel_size"),
-    (ModelCheckpoint, "_train_time_interval"),
-    (lambda: call, "_call_callback_hooks _call_lightning_module_hook"),
-    (lambda: torch, "_foreach_mul_ _foreach_lerp_ distributed._broadcast_coalesced"),
-]
+USED = {
+    make_trainer: f"{LOOP}.manual_optimization.optim_step_progress.increment_by {LOOP}._batches_that_stepped "
+    f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
+    f"{LOOP}.val_loop.on_iteration_done fit_loop._data_fetcher fit_loop._combined_loader "
+    "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
+    "_val_check_time_interval _checkpoint_connector._loaded_checkpoint _data_connector",
+    validated: "_accelerator_connector.use_distributed_sampler _evaluation_loop._combined_loader.flattened "
+    "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log",
+    LightningModule: "_on_before_batch_transfer _compiler_ctx _trainer",
+    DDPStrategy: "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper _layer_sync",
+    ModelParallelStrategy: "_data_parallel_size",
+    ModelCheckpoint: "_train_time_interval _should_save_on_train_epoch_end _monitor_candidates "
+    "_save_topk_checkpoint _save_last_checkpoint",
+    RichProgressBar: "_metric_component _initialize_train_progress_bar_id _get_train_description",
+    stepped_optimizer: "_opt_called",
+    lambda: DataLoader([]): "_iterator",
+    lambda: call: "_call_callback_hooks _call_lightning_module_hook",
+    lambda: (
+        torch
+    ): "_foreach_mul_ _foreach_lerp_ distributed._broadcast_coalesced nn.modules.batchnorm._NormBase",
+}
+USED_ON_A_RANK = {
+    "state": "_is_root _lazy_init _training_state _modules_to_run_forward _state_ctx.iter_forward_root",
+    "group": "_training_state _post_forward_indices _wait_all_gather_streams_on_event post_forward_mesh_info "
+    "comm_ctx.post_forward_order comm_ctx.all_gather_state",
+    "parameter": "all_gather_outputs",
+    "ddp": "_assign_modules_buffers modules_buffers require_forward_param_sync",
+}
+CALLED_BY_THE_TEST = "_get_fsdp_state _fsdp_param_groups _fsdp_param_group"  # by way of `_param_groups`
 
 
-@pytest.mark.parametrize(("make", "names"), USED)
-def test_attributes_are_where_they_were(make, names):
-    attrgetter(*names.split())(make())
+@pytest.mark.parametrize("make", USED)
+def test_attributes_are_where_they_were(make):
+    assert not missing(make(), *USED[make].split())
+
+
+def test_the_tables_above_hold_every_private_attribute_that_compat_uses():
+    listed = (
+        " ".join([*USED.values(), *USED_ON_A_RANK.values(), CALLED_BY_THE_TEST]).replace(".", " ").split()
+    )
+    used = {
+        node.attr
+        for path in Path(lightning_vocal.__file__).with_name("compat").glob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"
+    }
+    assert {name for name in used if name[0] == "_" and name[1] != "_"} <= set(listed)
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_each_patch_finds_its_method_and_takes_its_arguments(name):
+    monitors = EarlyStopping("a"), ModelCheckpoint(monitor="a")
+    options = {"strategy": "ddp_spawn", "devices": 2, "val_check_interval": "00:00:01:00"}
+    trainer = toys.trainer(*monitors, enable_checkpointing=True, **options)
+    trainer.strategy.connect(LightningModule())
+    trainer.strategy._configure_launcher()
+    trainer.strategy.set_world_ranks()
+    patch = PATCHES[name]
+    owners = list(patch.owners(trainer))
+    assert owners
+    for owner in owners:
+        arguments = inspect.signature(getattr(owner, patch.method)).parameters
+        inspect.signature(patch.replacement).bind("the patch", *arguments)
 
 
 def test_the_loops_state_has_the_layout_that_resuming_rewrites():
@@ -67,19 +126,8 @@ def missing(instance, *paths):
     return [f"{type(instance).__name__}.{path}" for path in paths if not exists(path)]
 
 
-def test_lightning_still_has_what_validation_uses():
-    trainer, module = toys.trainer(), toys.Toy()
-    trainer.validate(module, toys.loader(1), verbose=False)
-    assert not missing(module, "_on_before_batch_transfer", "_current_fx_name")
-    assert not missing(
-        trainer,
-        "_accelerator_connector.use_distributed_sampler",
-        "_evaluation_loop._combined_loader.flattened",
-        "_evaluation_loop._is_sequential",
-        "_evaluation_loop._results.log",
-        "fit_loop.epoch_loop.val_loop.reset",
-        "fit_loop.epoch_loop._batches_that_stepped",
-    )
+def test_lightning_still_passes_a_loaders_stage_by_these_names():
+    trainer = toys.trainer()
     arguments = inspect.signature(trainer._data_connector._prepare_dataloader).parameters
     assert list(arguments) == ["dataloader", "shuffle", "mode"]
 
@@ -100,25 +148,13 @@ def missing_from_torch():
     module = fully_shard(torch.nn.Linear(2, 2))
     module(torch.ones(2))
     (group,) = _param_groups(module)
-    state = (
-        "_is_root",
-        "_lazy_init",
-        "_training_state",
-        "_modules_to_run_forward",
-        "_state_ctx.iter_forward_root",
-    )
-    return [
-        *missing(module._get_fsdp_state(), *state),
-        *missing(group, "_training_state", "_post_forward_indices", "_wait_all_gather_streams_on_event"),
-        *missing(group, "post_forward_mesh_info", "comm_ctx.post_forward_order", "comm_ctx.all_gather_state"),
-        *missing(group.fsdp_params[0], "all_gather_outputs"),
-        *missing(
-            DistributedDataParallel(torch.nn.BatchNorm1d(2)),
-            "_assign_modules_buffers",
-            "modules_buffers",
-            "require_forward_param_sync",
-        ),
-    ]
+    found = {
+        "state": module._get_fsdp_state(),
+        "group": group,
+        "parameter": group.fsdp_params[0],
+        "ddp": DistributedDataParallel(torch.nn.BatchNorm1d(2)),
+    }
+    return [name for key, paths in USED_ON_A_RANK.items() for name in missing(found[key], *paths.split())]
 
 
 def test_pytorch_still_has_what_validation_uses():

@@ -57,3 +57,14 @@ def test_the_worst_are_ranked_by_each_scores_own_direction():
         "between": {"mcd": 5, "pitch_accuracy": None, "transcript": "la"},
     }
     assert worst_first(scores, {"mcd": False, "pitch_accuracy": True}) == ["worst", "between", "best"]
+
+
+def test_each_resampled_mean_is_over_the_clips_that_were_drawn():
+    means, _ = estimate({"a": [7.0] * 12}, ["long song"] * 10 + ["b", "c"])
+    assert means["a"]["interval"] == pytest.approx([7, 7])
+
+
+def test_a_small_but_steady_difference_is_found():
+    a = 100 + np.random.default_rng(0).normal(size=20)
+    b = a + np.random.default_rng(1).normal(0.01, 0.01, size=20)
+    assert estimate({"a": a, "b": b}, range(20))[1][0].p == pytest.approx(stats.ttest_rel(a, b).pvalue)

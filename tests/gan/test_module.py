@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
-from lightning_vocal import GANModule
+from lightning_vocal import Clip, GANModule, SVSValidation
 from tests.gan import toys
 from tests.gan.toys import (
     SGD,
@@ -322,6 +322,22 @@ class Scored(Toy):
 PLATEAU = partial(ReduceLROnPlateau, factor=0.5, patience=0)
 
 
+def test_plateau_waits_for_a_validation_that_gave_its_score():
+    class Singing(Toy):
+        def synthesize(self, batch):
+            return [Clip(torch.ones(8), 8000) for _ in batch["x"]]
+
+    history, module = History(), Singing(generator_scheduler=PLATEAU, scheduler_monitor="val/audio/clips")
+    fit(
+        module,
+        batches([2]),
+        batches([2]),
+        max_epochs=6,
+        callbacks=[history, SVSValidation(audio_every_n_runs=2)],
+    )
+    assert rates(history, "generator") == [1, 1, 1, 2, 2, 4]
+
+
 def test_plateau_reads_each_validation_but_the_sanity_check():
     history, module = History(), Scored(generator_scheduler=PLATEAU, scheduler_monitor="score")
     fit(module, batches([2]), batches([2]), max_epochs=5, num_sanity_val_steps=1, callbacks=history)
@@ -470,7 +486,8 @@ def test_networks_that_share_parameters_are_refused():
         GANModule(layer, torch.nn.Sequential(layer))
 
 
-def test_a_pytorch_lightning_trainer_is_refused():
+def test_a_pytorch_lightning_trainer_is_refused(caplog):
     legacy = pytest.importorskip("pytorch_lightning")
-    with pytest.raises(TypeError, match="Import the Trainer"):
+    with caplog.at_level("INFO", "lightning.pytorch"), pytest.raises(TypeError):
         legacy.Trainer(accelerator="cpu", logger=False).fit(Toy(), Loader(batches([2])))
+    assert "Import the Trainer" in caplog.text

@@ -174,7 +174,7 @@ def test_what_cannot_work_says_what_to_do():
 def test_mpi4py_without_its_library_does_not_stop_a_trainer(monkeypatch):
     from lightning.fabric.plugins.environments import mpi
 
-    from lightning_vocal.compat import hide_broken_mpi
+    from lightning_vocal.distributed import cluster_plugins
 
     class Broken(types.ModuleType):
         def __getattr__(self, name):
@@ -182,9 +182,10 @@ def test_mpi4py_without_its_library_does_not_stop_a_trainer(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "mpi4py", Broken("mpi4py"))
     monkeypatch.setattr(mpi, "_MPI4PY_AVAILABLE", True)
-    monkeypatch.setattr(mpi.MPIEnvironment, "detect", vars(mpi.MPIEnvironment)["detect"])
-    hide_broken_mpi()
-    assert make_trainer().world_size == 1
+    monkeypatch.setattr(mpi.MPIEnvironment, "detect", staticmethod(lambda: sys.modules["mpi4py"].MPI))
+    with pytest.raises(RuntimeError, match="MPI library"):
+        make_trainer()
+    assert make_trainer(plugins=cluster_plugins()).world_size == 1
 
 
 def in_two_groups():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lightning_vocal.audio import load_audio
 from lightning_vocal.inference import Activity, Segmenter, find_phrases
 from lightning_vocal.inference.phrases import join_phrases
+from lightning_vocal.inference.voice import Evidence, detect
 from tests.metrics.sounds import sing
 
 RATE = 16_000
@@ -72,3 +73,22 @@ def test_legato_between_rests_is_kept(segmenter, data):
     song = load_audio(data / "singing/singing-female.wav", RATE)[0]
     voice = segmenter.activity(F.pad(song, (2 * RATE, 2 * RATE))).voice
     assert voice[round(2.1 / CELL) : round(7.7 / CELL)].all() and not voice[: round(1.6 / CELL)].any()
+
+
+def evidence(frames=300):
+    return Evidence(torch.zeros(frames), torch.zeros(frames), torch.full((frames,), -80.0), 270 * frames)
+
+
+def test_two_voices_are_an_overlap():
+    heard = evidence()
+    heard.voices[100:150], heard.voices[150:200] = 1, 2
+    voice, overlap = detect(heard)
+    assert torch.equal(voice, heard.voices > 0) and torch.equal(overlap, heard.voices == 2)
+
+
+def test_a_consonant_that_runs_into_a_note_is_part_of_it_and_one_apart_is_not():
+    heard = evidence()
+    heard.f0[150:200], heard.level[150:200] = 300, -20
+    heard.level[135:150] = heard.level[40:55] = -40
+    voice = detect(heard).voice
+    assert voice[135:200].all() and not voice[:135].any()

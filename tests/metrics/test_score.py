@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import mido
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from lightning_vocal import UsageError
 from lightning_vocal.audio import Clip, load_audio, load_notes, track_pitch
 from lightning_vocal.metrics import PitchAccuracy, ScoreAccuracy
-from tests.metrics.sounds import sing
+from lightning_vocal.metrics.score import _sung_pitch
+from tests.metrics.sounds import hertz, sing
 
 MELODY = [[0, 0.5, 60], [1, 2, 63]]
 
@@ -108,3 +110,45 @@ def test_any_bytes_give_notes_or_our_own_error(name, header):
             assert notes.isfinite().all() and (notes[:, 1] > notes[:, 0]).all()
 
     check()
+
+
+def score_of_curve(notes, *spans):
+    """The scores of a pitch curve that is given as (frames of 10 ms, MIDI pitch or None)."""
+    f0 = torch.cat([torch.full((frames,), hertz(pitch) if pitch else 0.0) for frames, pitch in spans])
+    return ScoreAccuracy(tracker=lambda *_: f0).score([Clip(torch.zeros(160 * len(f0)), 16000, notes=notes)])[
+        0
+    ]
+
+
+SCALE = [(0.5 * index, 0.5 * index + 0.5, 60 + 2 * index) for index in range(8)]
+
+
+def test_rhythm_is_the_overlap_of_sung_and_written_times():
+    even = [(50, pitch) for _, _, pitch in SCALE]
+    assert score_of_curve(SCALE, *even)["score_rhythm"] == pytest.approx(1)
+    dotted = [*even[:3], (75, 66), (25, 68), *even[5:]]  # these two overlap their places by 2/3 and 1/2
+    # The alignment keeps notes near their written lengths, so it finds only part of that error.
+    assert (6 + 2 / 3 + 1 / 2) / 8 <= score_of_curve(SCALE, *dotted)["score_rhythm"] < 0.96
+    assert score_of_curve(SCALE, *even[:3], (50, None), *even[4:])["score_rhythm"] == pytest.approx(7 / 8)
+
+
+def test_one_wrong_note_moves_no_key_and_a_note_that_is_not_sung_is_a_miss():
+    even = [(50, pitch) for _, _, pitch in SCALE]
+    wrong = score_of_curve(SCALE, *even[:7], (50, 79))
+    assert (wrong["key_offset"], wrong["score_pitch"]) == pytest.approx((0, 7 / 8), abs=1e-4)
+    assert score_of_curve(SCALE, *even[:3], (50, None), *even[4:])["score_pitch"] == 7 / 8
+
+
+def test_a_note_counts_as_sung_if_half_of_it_is_voiced():
+    assert _sung_pitch(np.array([60, 62, np.nan, np.nan])) == 61
+    assert np.isnan(_sung_pitch(np.array([60, np.nan, np.nan])))
+
+
+def test_legato_notes_end_at_the_next_and_cents_count_and_drums_do_not():
+    Path("a.csv").write_text("start,end,pitch\n0,1.2,C4+25\n1,2,D4-50\n")
+    assert load_notes("a.csv").tolist() == [[0, 1, 60.25], [1, 2, 61.5]]
+    events = [mido.Message("note_on", note=note, channel=channel) for note, channel in ((60, 0), (36, 9))]
+    mido.MidiFile(tracks=[mido.MidiTrack([*events, mido.Message("note_off", note=60, time=480)])]).save(
+        "a.mid"
+    )
+    assert load_notes("a.mid").tolist() == [[0, 0.5, 60]]

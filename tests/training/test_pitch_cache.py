@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_vocal.audio import MelSpec, blocks, load_audio, stream_pitch
+from lightning_vocal.audio import MelSpec, PitchTracker, blocks, load_audio, stream_pitch
 from lightning_vocal.audio.f0 import F0_RANGE, frame_pitch
 from lightning_vocal.audio.sources import find_recordings
 from lightning_vocal.training import pitch_cache
@@ -14,7 +14,7 @@ from tests.vocoder.recordings import SPEC, write_tone, write_tones
 
 
 def entries(paths="songs", folder=None, spec=SPEC, f0_range=F0_RANGE, **options):
-    cache = PitchCache(folder, spec, f0_range, **options)
+    cache = PitchCache(folder, spec, PitchTracker(options.pop("tracker", None), f0_range), **options)
     return list(cache.entries(find_recordings(paths), progress=False).values())
 
 
@@ -67,7 +67,7 @@ def test_a_long_recording_tracked_in_chunks_has_no_seams(data, monkeypatch):
 
 def test_where_the_cache_is(monkeypatch, tmp_path):
     def home(folder=None):
-        return PitchCache(folder, SPEC, F0_RANGE).folder.parent
+        return PitchCache(folder, SPEC, PitchTracker()).folder.parent
 
     assert (home("given"), home()) == (tmp_path / "given", tmp_path / ".cache")
     monkeypatch.delenv("LIGHTNING_VOCAL_CACHE")

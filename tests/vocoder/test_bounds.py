@@ -71,7 +71,7 @@ def test_the_released_light_vocoder_keeps_silence_silent_and_sings_as_it_did(dat
 
 
 class Loud(Generator):
-    """It gives `peak` for a mel whose bins all lie near `level`."""
+    """It gives `peak` for a voiced mel whose bins all lie near `level`."""
 
     context_frames = 0
 
@@ -81,7 +81,7 @@ class Loud(Generator):
 
     def render(self, mel, f0, phases):
         noise = 0.01 * torch.rand(len(f0), 1, f0.shape[1] * 512) * self.norm(mel).tanh().mean()
-        return noise + (self.peak if (mel - self.level).abs().max() < 1 else 0)
+        return noise + (self.peak if (mel - self.level).abs().max() < 1 and f0.all() else 0)
 
 
 @pytest.mark.parametrize("file", ["v.safetensors", "v.onnx", "v.oudep"])

@@ -16,8 +16,8 @@ from lightning_vocal.callbacks.validation.progress import progress
 from lightning_vocal.callbacks.validation.results import failure_warnings, in_order, pass_values
 from lightning_vocal.callbacks.validation.sampling import Result, Sampling
 from lightning_vocal.callbacks.validation.step_folder import StepFolder, step_folder
-from lightning_vocal.compat import ValidationLog
 from lightning_vocal.distributed import Ranks, unsharded
+from lightning_vocal.validation import ValidationLog
 
 
 @dataclass
@@ -28,7 +28,7 @@ class AudioPass:
     media: MediaLog
 
     def run(self, jobs: Sequence[Job], loaders: int, output_dir: Path | None) -> None:
-        """All ranks must call it, with or without jobs."""
+        """Sample this rank's jobs, then publish everyone's results. All ranks must call it."""
         sampling, ranks, started = self.sampling, self.ranks, time.perf_counter()
         trainer = sampling.trainer
         with step_folder(output_dir, self.log.step, ranks) as folder:
@@ -47,7 +47,9 @@ class AudioPass:
                 for message in failure_warnings(results, retries):
                     rank_zero_warn(f"SVSValidation at step {self.log.step}: {message}")
                 self._publish(folder, results, clips)
-        pooled, per_loader = pass_values(sampling, results, ranks.share(sampling.states), loaders)
+        pooled, per_loader = pass_values(
+            sampling.runner, results, ranks.share(sampling.runner.states), loaders
+        )
         seconds = max(ranks.share(time.perf_counter() - started))
         self.log.record(pooled | {"audio/seconds": seconds}, per_loader)
 
@@ -68,6 +70,6 @@ class AudioPass:
         try:
             yield
         except Exception as error:
-            if self.sampling.strict:
+            if self.sampling.runner.strict:
                 raise
             warnings.warn(f"SVSValidation could not {action}: {type(error).__name__}: {error}", stacklevel=3)

@@ -4,12 +4,13 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch import nn
 
 from lightning_vocal import compat
@@ -19,12 +20,10 @@ from lightning_vocal.callbacks.validation.batch_plan import batch_number, planne
 from lightning_vocal.callbacks.validation.eval_set import EvalSet
 from lightning_vocal.callbacks.validation.media import MediaLog
 from lightning_vocal.callbacks.validation.sampling import Sampling
-from lightning_vocal.compat import buffers_of_rank_zero
 from lightning_vocal.distributed import (
     Ranks,
+    buffers_of_rank_zero,
     forked_randomness,
-    loss_values,
-    loss_warnings,
     prepare_for_inference,
     reseed,
     reshard,
@@ -32,7 +31,8 @@ from lightning_vocal.distributed import (
 )
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
 from lightning_vocal.gan import TOTALS, GANModule
-from lightning_vocal.metrics import ClipMetric
+from lightning_vocal.metrics import ClipMetric, Runner
+from lightning_vocal.validation import LossTally, ValidationLog
 
 
 class SVSValidation(compat.EarlyCallback):
@@ -62,6 +62,15 @@ class SVSValidation(compat.EarlyCallback):
         on_error: "warn" names and counts a clip that fails, and goes on; "raise" raises on every rank.
         seed: With its place in the set, seeds each batch. Training's random numbers are left alone.
         at_start: Validate once, in full and with audio, before the first step of a run that is not resumed.
+
+    Examples:
+        >>> from torch.utils.data import DataLoader
+        >>> class MyModel(LightningModule):
+        ...     def validation_step(self, batch, batch_idx):
+        ...         return {"loss/mean": batch.mean()}
+        >>> trainer = Trainer(accelerator="cpu", callbacks=[SVSValidation()], enable_progress_bar=False)
+        >>> trainer.validate(MyModel(), DataLoader([1.0, 2.0, 6.0], batch_size=2), verbose=False)
+        [{'val/loss/mean': 3.0, 'val/loss/total': 3.0}]
     """
 
     reduces_losses = True  # so a GANModule leaves its own to this callback
@@ -109,16 +118,16 @@ class SVSValidation(compat.EarlyCallback):
         self.on_error = on_error
         self.seed = seed
         self.at_start = at_start
-        self._until_teardown = ExitStack()
-        self._until_run_ends = ExitStack()
-        self._until_batches_end = ExitStack()
+        self._patches, self._added_steps = compat.Patches(), list[str]()
+        self._until_run_ends, self._until_batches_end = ExitStack(), ExitStack()
         self._sets: list[EvalSet] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_until_run_ends": ExitStack(), "_until_batches_end": ExitStack()}
+
     def _on_attach(self, module: LightningModule) -> None:
-        # Lightning evaluates only a module that has the step, so lend one to a module that only sings.
-        for step in ("validation_step", "test_step"):
-            if self._samples(module) and not is_overridden(step, module):
-                self._until_teardown.enter_context(compat.overriding(module, step, _no_step))
+        steps = ("validation_step", "test_step") if self._samples(module) else ()
+        self._added_steps = [step for step in steps if self._patches.apply(f"add {step}", module.trainer)]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning_trainer(self, trainer)
@@ -130,24 +139,21 @@ class SVSValidation(compat.EarlyCallback):
             )
         self._ranks = Ranks.of(trainer)
         self._media = MediaLog(trainer.loggers, self.metrics)
-        self._runs, self._starting = 0, False
-        self._warned: set[str] = set()
-        compat.ValidationLog.of(trainer)
-        compat.compact_progress_bar(trainer)
+        self._runs, self._starting, self._warnings = 0, False, WarningCache()
+        ValidationLog.of(trainer)
+        self._patches.apply("share out loaders", trainer, partial(self._share_out, trainer))
+        self._patches.apply("open loaders", trainer, partial(self._own_randomness, trainer))
+        self._patches.apply("validate together", trainer)
 
-        @contextmanager
-        def own_randomness() -> Iterator[None]:
-            with forked_randomness(trainer.strategy.root_device):
-                reseed(trainer.strategy.root_device, self.seed, "loader")
-                yield
+    @contextmanager
+    def _own_randomness(self, trainer: Trainer) -> Iterator[None]:
+        with forked_randomness(trainer.strategy.root_device):
+            reseed(trainer.strategy.root_device, self.seed, "loader")
+            yield
 
-        @own_randomness()
-        def plan(loader: object) -> object:
+    def _share_out(self, trainer: Trainer, loader: object) -> object:
+        with self._own_randomness(trainer):
             return planned(loader, self._ranks, compat.splits_loaders(trainer))
-
-        self._until_teardown.enter_context(compat.preparing_eval_loaders(trainer, plan))
-        self._until_teardown.enter_context(compat.opening_eval_loaders_in(trainer, own_randomness))
-        self._until_teardown.enter_context(compat.validating_together(trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.at_start and not trainer.enable_validation:
@@ -162,7 +168,12 @@ class SVSValidation(compat.EarlyCallback):
             self._runs, self._starting = 0, False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not compat.is_sequential(trainer):
+            raise UsageError(
+                'SVSValidation takes one loader at a time: give the CombinedLoader mode="sequential".'
+            )
         loaders = compat.eval_loaders(trainer)
+        self._tally = LossTally(self.loss_weights, TOTALS if isinstance(pl_module, GANModule) else ())
         self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
         self._until_run_ends.enter_context(forked_randomness(pl_module.device))
         prepare_for_inference(pl_module)
@@ -172,7 +183,7 @@ class SVSValidation(compat.EarlyCallback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         reseed(pl_module.device, self.seed, "loader")
         if self._ranks.replicas > 1 and any(each.plan is None for each in self._sets):
-            self._warn_once(
+            self._warnings.warn(
                 "SVSValidation cannot share out a loader that is iterable or that each rank has to itself. "
                 "Items count as they come, which is exact only if each reaches one rank, once."
             )
@@ -198,20 +209,18 @@ class SVSValidation(compat.EarlyCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        current = self._sets[dataloader_idx]
-        size = current.count(batch_idx, batch)
+        size = self._sets[dataloader_idx].count(batch_idx, batch)
         if self.losses and size != 0:
-            name = f"batch {batch_number(batch_idx, self._ranks)} of loader {dataloader_idx}"
-            current.losses.add(outputs, size, name)
+            self._tally.add(outputs, size, dataloader_idx, batch_number(batch_idx, self._ranks))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._until_batches_end.close()
         reshard(pl_module)
         if trainer.sanity_checking:
             return
-        step = pl_module.test_step if trainer.testing else pl_module.validation_step
-        if self.losses and step is not _no_step:
-            self._reduce_losses(trainer, TOTALS if isinstance(pl_module, GANModule) else ())
+        if self.losses and ("test_step" if trainer.testing else "validation_step") not in self._added_steps:
+            for message in self._tally.record(ValidationLog.of(trainer), self._ranks, len(self._sets)):
+                self._warnings.warn(f"SVSValidation: {message}")
         if self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0:
             self._sample_audio(trainer)
         self._runs += 1
@@ -224,10 +233,10 @@ class SVSValidation(compat.EarlyCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._until_batches_end.close()
         self.on_validation_end(trainer, pl_module)
-        self._until_teardown.close()
+        self._patches.undo()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._until_teardown.close()
+        self._patches.undo()
 
     on_test_start = on_validation_start
     on_test_epoch_start = on_validation_epoch_start
@@ -236,37 +245,20 @@ class SVSValidation(compat.EarlyCallback):
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
-    def _reduce_losses(self, trainer: Trainer, totals: Sequence[str]) -> None:
-        by_loader = list(zip(*self._ranks.share([each.losses for each in self._sets]), strict=True))
-        everything = [tally for tallies in by_loader for tally in tallies]
-        for message in loss_warnings(everything, self.loss_weights):
-            self._warn_once(f"SVSValidation: {message}")
-        per_loader = [loss_values(tallies, self.loss_weights, totals) for tallies in by_loader]
-        compat.ValidationLog.of(trainer).record(
-            loss_values(everything, self.loss_weights, totals), per_loader
-        )
-
     def _sample_audio(self, trainer: Trainer) -> None:
         if self.audio_batch_size and not all(each.plan and each.plan.collated for each in self._sets):
-            self._warn_once(
+            self._warnings.warn(
                 "SVSValidation ignores audio_batch_size for a loader that gives only whole batches."
             )
         logged = self.logged_samples if self._media.loggers else 0
         jobs = [
             job for each in self._sets for job in each.jobs(self.audio_samples, logged, self.audio_batch_size)
         ]
-        sampling = Sampling(trainer, self.metrics, self.decoder, None, self.on_error == "raise", self.seed)
-        audio_pass = AudioPass(sampling, self._ranks, compat.ValidationLog.of(trainer), self._media)
+        sampling = Sampling(
+            trainer, Runner(self.metrics, self.on_error == "raise"), self.decoder, None, self.seed
+        )
+        audio_pass = AudioPass(sampling, self._ranks, ValidationLog.of(trainer), self._media)
         audio_pass.run(jobs, len(self._sets), self.output_dir)
 
     def _samples(self, module: LightningModule) -> bool:
         return self.audio_samples != 0 and callable(getattr(module, "synthesize", None))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            rank_zero_warn(message)
-
-
-def _no_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-    return None

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, batch_number, plan_of
 from lightning_vocal.compat import loader_with
-from lightning_vocal.distributed import LossTally, Ranks, count_items
+from lightning_vocal.distributed import Ranks
+from lightning_vocal.means import count_items
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,6 @@ class EvalSet:
     def __init__(self, index: int, loader: Any, max_steps: float, ranks: Ranks) -> None:
         self.index, self.loader, self.max_steps, self.ranks = index, loader, max_steps, ranks
         self.plan = plan_of(loader)
-        self.losses = LossTally()
         self._sizes: dict[int, int | None] = {}  # by batch number
 
     def count(self, step: int, batch: Any) -> int | None:
@@ -81,7 +81,7 @@ class EvalSet:
         return [job(group) for group in groups[self.ranks.replica :: self.ranks.replicas]]
 
     def _jobs_by_batch(self, samples: int, logged: int) -> list[Job]:
-        """Items cannot be fetched one by one here, so go through the loader again and take whole batches."""
+        """Jobs of whole batches, read in a second pass, for a loader whose items cannot be fetched singly."""
         sizes = dict(sorted(pair for part in self.ranks.share(self._sizes) for pair in part.items()))
         batches, total = [], 0
         for number, size in sizes.items():

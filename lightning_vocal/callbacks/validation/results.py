@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_vocal.callbacks.validation.sampling import Result, Sampling, States
+from lightning_vocal.callbacks.validation.sampling import Result
 from lightning_vocal.means import WeightedMeans
-from lightning_vocal.metrics import computed, numbers
+from lightning_vocal.metrics import Runner, States, numbers
 
 _NAMES_SHOWN = 8
 _CAUSES_SHOWN = 5
@@ -41,18 +41,17 @@ def audio_values(results: list[Result]) -> dict[str, float]:
 
 
 def pass_values(
-    sampling: Sampling, results: list[Result], states: Sequence[States], loaders: int
+    runner: Runner, results: list[Result], states: Sequence[States], loaders: int
 ) -> tuple[dict[str, float], list[dict[str, float]]]:
     """What to log for all loaders together, and for each if there are several. `states` are all replicas'."""
 
     def values(chosen: Sequence[int]) -> dict[str, float]:
         found = audio_values([result for result in results if result.item.loader in chosen])
-        for place, metric in enumerate(sampling.metrics):
-            parts = [own[place, loader] for own in states for loader in chosen if (place, loader) in own]
+        for place, metric in enumerate(runner.metrics):
             try:
-                found |= computed(metric, parts)
+                found |= runner.compute(place, chosen, states)
             except Exception as error:  # every rank has the same states, so all fail together
-                if sampling.strict:
+                if runner.strict:
                     raise
                 rank_zero_warn(f"SVSValidation: {type(metric).__name__}.compute failed with {error!r}")
         return found

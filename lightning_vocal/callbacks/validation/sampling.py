@@ -15,14 +15,12 @@ from lightning_vocal.callbacks.validation.eval_set import Item, Job
 from lightning_vocal.compat import batch_to_device
 from lightning_vocal.distributed import forget_forwards, reseed
 from lightning_vocal.errors import HookError, UsageError
-from lightning_vocal.metrics import ClipMetric, State, scored, scores_whole_set, updated
-
-States = dict[tuple[int, int], State]  # of the metrics of the whole set, by their place and the loader's
+from lightning_vocal.metrics import ClipMetric, Failure, Runner
 
 
 @dataclass
 class Result:
-    """All that is kept of a clip."""
+    """A clip's name, scores and errors, which are kept after its audio is freed."""
 
     item: Item
     name: str
@@ -33,20 +31,18 @@ class Result:
 
 @dataclass
 class Sampling:
-    """Runs jobs. Nothing here is a collective."""
+    """Makes, scores and writes this rank's clips. It never waits for another rank."""
 
     trainer: Trainer
-    metrics: Sequence[ClipMetric]
+    runner: Runner
     build_decoder: Callable[[], Any] | None
     write: Callable[[Item, Clip], None] | None
-    strict: bool
     seed: int
     results: list[Result] = field(default_factory=list)
     logged: list[tuple[Item, Clip]] = field(default_factory=list)
     retries: list[str] = field(default_factory=list)  # why a batch was made again, item by item
-    states: States = field(default_factory=dict)
     _arguments: dict[str, Any] = field(default_factory=dict)  # the decoder, while it exists
-    _unloaded: dict[int, list[str]] = field(default_factory=dict)  # by a metric's id, why it has no model
+    _load_errors: dict[int, list[str]] = field(default_factory=dict)  # by a metric's place
 
     def run(self, jobs: Iterable[Job]) -> None:
         with self._models() as no_decoder:
@@ -79,7 +75,7 @@ class Sampling:
             with self._attempt("synthesize", result.errors, [result]):
                 made.append((result, _checked(clip, result.name)))
                 result.made = True
-        for place in range(len(self.metrics)) if made else ():
+        for place in range(len(self.runner.metrics)) if made else ():
             self._score(place, made)
         for result, clip in made:
             if self.write:
@@ -111,50 +107,39 @@ class Sampling:
         return clips
 
     def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:
-        metric = self.metrics[place]
-        name, results = type(metric).__name__, [result for result, _ in made]
-        errors = list(self._unloaded[id(metric)])
-        if not errors:
-            with self._attempt(name, errors, results):
-                clips = [clip for _, clip in made]
-                rows = scored(metric, clips)
-                for result, row in zip(results, rows, strict=True):
-                    if taken := row.keys() & {"name", "error", *result.scores}:
-                        raise HookError(
-                            f"{name} gives the score {min(taken)!r}, a name that is already taken."
-                        )
-                if scores_whole_set(metric):
-                    key = place, results[0].item.loader
-                    self.states[key] = updated(metric, self.states.get(key), clips)
-                for result, row in zip(results, rows, strict=True):
-                    result.scores |= row
-        if errors and len(made) > 1:
-            for pair in made:
-                self._score(place, [pair])
-        else:
-            results[0].errors += errors
+        name, results = type(self.runner.metrics[place]).__name__, [result for result, _ in made]
+        if errors := self._load_errors.get(place):
+            for result in results:
+                result.errors += errors
+            return
+        with self._attempt(name, [], results):  # for its note on an error that the runner lets through
+            outcomes = self.runner.score({results[0].item.loader: [clip for _, clip in made]}, [place])
+            for result, outcome in zip(results, outcomes, strict=True):
+                if isinstance(outcome, Failure):
+                    result.errors.append(_summary(name, outcome.error))
+                elif taken := outcome[0].row.keys() & {"name", "error", *result.scores}:
+                    raise HookError(f"{name} gives the score {min(taken)!r}, a name that is already taken.")
+                else:
+                    result.scores |= outcome[0].row
 
     @contextmanager
     def _models(self) -> Iterator[list[str]]:
         """Build the decoder and the metrics' models for the block. Yields why there is no decoder, if so."""
-        device = self.trainer.strategy.root_device
+        device, metrics = self.trainer.strategy.root_device, self.runner.metrics
         no_decoder: list[str] = []
         with ExitStack() as stack:
-            if self.build_decoder or any(type(metric).load is not ClipMetric.load for metric in self.metrics):
+            if self.build_decoder or any(type(metric).load is not ClipMetric.load for metric in metrics):
                 stack.callback(gc.collect)  # a network with hooks refers to itself
             if self.build_decoder:
                 stack.callback(self._arguments.clear)
                 with self._attempt("building the decoder", no_decoder):
                     reseed(device, self.seed, "decoder")
                     self._arguments["decoder"] = _placed(self.build_decoder(), device)
-            for metric in self.metrics:
-                stack.callback(metric.unload)
+            for place, error in stack.enter_context(self.runner.loaded(device)).items():
                 with self._attempt(
-                    f"{type(metric).__name__}.load", self._unloaded.setdefault(id(metric), [])
+                    f"{type(metrics[place]).__name__}.load", self._load_errors.setdefault(place, [])
                 ):
-                    metric.load(device)
-                    if scores_whole_set(metric):
-                        metric.to(device)
+                    raise error
             yield no_decoder
 
     @contextmanager
@@ -164,13 +149,16 @@ class Sampling:
             yield
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the decoder and the batch
-            if self.strict or isinstance(error, HookError):
+            if self.runner.strict or isinstance(error, HookError):
                 names = ", ".join(result.name for result in results)
                 error.add_note(f"SVSValidation: in {action}" + (f", on {names}" if names else ""))
                 raise
-            errors.append(
-                f"{action}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            )
+            errors.append(_summary(action, error))
+
+
+def _summary(action: str, error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{action}: {type(error).__name__}: {first_line[:300]}"
 
 
 def _default_name(item: Item) -> str:

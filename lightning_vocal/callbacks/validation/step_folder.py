@@ -22,7 +22,7 @@ class StepFolder:
     unnamed: dict[Item, str] = field(default_factory=dict)
 
     def write(self, item: Item, clip: Clip) -> None:
-        """Write under a hidden name: a clip on another rank may yet turn out to have the same one."""
+        """Write a clip under a temporary name, since one on another rank may have the same name."""
         if self.writes_clips:
             hidden = f".{uuid.uuid4().hex}.part"
             save_audio(self.path / hidden, clip.audio, clip.sample_rate)

@@ -30,7 +30,7 @@ class Description(TypedDict):
 
 
 def make_description(architecture: str, mel_spec: MelSpec, arguments: dict[str, Any]) -> Description:
-    """In the oldest format that can hold it, so that older releases open what they can."""
+    """A description in the oldest format that can hold it, so that older releases open what they can."""
     mel = asdict(mel_spec)
     if is_old := not mel_spec.epsilon and mel_spec.padding != "window":
         del mel["epsilon"]

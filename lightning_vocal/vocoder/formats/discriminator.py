@@ -44,7 +44,7 @@ class StoredDiscriminator:
 
     @classmethod
     def read(cls, path: StrPath) -> "StoredDiscriminator | None":
-        """None if the file holds a generator alone."""
+        """The discriminator in a file, or None if it holds a generator alone."""
         file = find_weights(Path(path).expanduser())
         contents, prefix = deserialize(file), "discriminator."
         state = {uncompiled(key): value for key, value in contents.get("state_dict", {}).items()}
@@ -121,7 +121,7 @@ def _from_openvpi(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _openvpi_arguments(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """All but the periods, which their checkpoints do not record. Those of their configs are our default."""
+    """The arguments that their weights imply. They do not record the periods, so our default stands."""
     arguments = {"resolutions": [], "scales": _count(weights, "scales"), "normalize_input": False}
     for family in ("period", "scale"):
         biases = (weights.get(f"{family}s.0.layers.{index}.bias") for index in range(len(weights)))

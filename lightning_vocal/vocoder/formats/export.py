@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, get_args
@@ -14,8 +13,7 @@ from torch import Tensor
 
 from lightning_vocal.checkpoints import espnet_state, is_espnet
 from lightning_vocal.errors import UsageError, require, require_choice
-from lightning_vocal.files import atomic_path
-from lightning_vocal.outputs import Outputs, check_output
+from lightning_vocal.outputs import Outputs
 from lightning_vocal.vocoder.formats import onnx, openutau, openvpi
 from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
 from lightning_vocal.vocoder.formats.safety import check_quiet_input
@@ -24,7 +22,6 @@ from lightning_vocal.vocoder.generators.base import Generator
 
 Format = Literal["safetensors", "openvpi", "onnx", "openutau"]
 _SUFFIXES: dict[Format, str] = {"safetensors": ".safetensors", "onnx": ".onnx", "openutau": ".oudep"}
-_OPENVPI_FILES = ("model.ckpt", "config.json")
 
 
 def export_vocoder(
@@ -47,25 +44,34 @@ def export_vocoder(
         format: Ours, the one that DiffSinger and its relatives read, an ONNX graph, or OpenUtau's package.
             By default the file's extension tells.
         overwrite: Replace an earlier export. Any other file is never replaced.
+
+    Examples:
+        >>> from lightning_vocal.vocoder import SourceFilter, load_vocoder
+        >>> export_vocoder(SourceFilter(channels=8), "mine.safetensors")
+        >>> load_vocoder("mine.safetensors").arguments["channels"]
+        8
     """
     path = Path(path).expanduser()
-    format = check_export(path, format, overwrite)
+    format, outputs = check_export(path, format, overwrite)
     check_quiet_input(generator)
     if format == "openvpi":
-        _write_openvpi(generator, path)
-        return
-    if format == "safetensors":
-        content = safetensors.torch.save(
-            _weights(generator), {DESCRIPTION_KEY: json.dumps(describe(generator))}
-        )
+        config = json.dumps(openvpi.make_config(generator), indent=1) + "\n"
+        with outputs.writing(path / "config.json") as new_config:  # renamed only once the weights are
+            new_config.write_text(config)
+            outputs.write(path / "model.ckpt", _pickled({"generator": _weights(generator)}))
+    elif format == "safetensors":
+        metadata = {DESCRIPTION_KEY: json.dumps(describe(generator))}
+        outputs.write(path, safetensors.torch.save(_weights(generator), metadata))
     else:
-        content = onnx.convert(generator) if format == "onnx" else openutau.package(generator, path.stem)
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content)
+        outputs.write(
+            path, onnx.convert(generator) if format == "onnx" else openutau.package(generator, path.stem)
+        )
 
 
-def check_export(path: Path, format: Format | None, overwrite: bool, inputs: Iterable[Path] = ()) -> Format:
-    """Return the format, unless the path does not suit it, cannot be written, or must stay as it is."""
+def check_export(
+    path: Path, format: Format | None, overwrite: bool, inputs: Iterable[Path] = ()
+) -> tuple[Format, Outputs]:
+    """Return the format and the folder's record, or refuse a path that does not suit or must stay."""
     require_choice("format", format, (*get_args(Format), None))
     suffix = path.suffix.lower()
     suited = [name for name, its in _SUFFIXES.items() if its == suffix]
@@ -80,15 +86,12 @@ def check_export(path: Path, format: Format | None, overwrite: bool, inputs: Ite
             raise UsageError(
                 f"{path} must be a folder: openvpi's format is model.ckpt beside config.json.{hint}"
             )
-        outputs = Outputs(
-            path, "export", overwrite=overwrite, inputs=inputs, recognize=openvpi.is_from_first_release
-        )
-        outputs.check(path / name for name in _OPENVPI_FILES)
     elif suffix != _SUFFIXES[format]:
         raise UsageError(f"{path} must end in {_SUFFIXES[format]}, as the format is {format}.{hint}")
-    else:
-        check_output(path, overwrite=overwrite, inputs=inputs, recognize=_is_export)
-    return format
+    files = [path / "model.ckpt", path / "config.json"] if format == "openvpi" else [path]
+    outputs = Outputs(files[0].parent, "export", overwrite=overwrite, inputs=inputs)
+    outputs.check(files)
+    return format, outputs
 
 
 def export_espnet(checkpoint: Path, path: Path, overwrite: bool) -> None:
@@ -100,39 +103,13 @@ def export_espnet(checkpoint: Path, path: Path, overwrite: bool) -> None:
         raise UsageError(
             f"A .pth file is for ESPnet, and {checkpoint} is not an ESPnetGANModule's checkpoint."
         )
-    with atomic_path(path) as temporary:
-        _save({key: value.clone() for key, value in espnet_state(contents).items()}, temporary)
-        outputs.add(path, temporary)
+    outputs.write(path, _pickled({key: value.clone() for key, value in espnet_state(contents).items()}))
 
 
-def _is_export(path: Path) -> bool:
-    """Each of our single files has our key: in its metadata, or as the archive's comment."""
-    try:
-        if path.suffix.lower() == ".safetensors":
-            with safetensors.safe_open(path, "pt") as file:
-                return DESCRIPTION_KEY in (file.metadata() or {})
-        if path.suffix.lower() == ".oudep":
-            with zipfile.ZipFile(path) as archive:
-                return archive.comment == DESCRIPTION_KEY.encode()
-    except (safetensors.SafetensorError, zipfile.BadZipFile):
-        return False
-    return onnx.is_ours(path)
-
-
-def _write_openvpi(generator: Generator, folder: Path) -> None:
-    config, outputs = openvpi.make_config(generator), Outputs(folder, "export")
-    model_path, config_path = (folder / name for name in _OPENVPI_FILES)
-    with atomic_path(model_path) as new_model, atomic_path(config_path) as new_config:
-        _save({"generator": _weights(generator)}, new_model)
-        new_config.write_text(json.dumps(config, indent=1) + "\n")
-        outputs.add(model_path, new_model)
-        outputs.add(config_path, new_config)
-
-
-def _save(contents: dict, path: Path) -> None:
-    """Through memory, because `torch.save` reports a full disk as a failed assertion of its own."""
+def _pickled(contents: dict) -> bytes:
+    """The bytes of `torch.save`. Writing to a file, it would report a full disk as a failed assertion."""
     torch.save(contents, buffer := io.BytesIO())
-    path.write_bytes(buffer.getbuffer())
+    return buffer.getvalue()
 
 
 def _weights(generator: Generator) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,15 +33,6 @@ def convert(generator: Generator) -> bytes:
         model.metadata_props.add(key=DESCRIPTION_KEY, value=json.dumps(describe(generator)))
         _check(model, reference)
     return model.SerializeToString()
-
-
-def is_ours(path: Path) -> bool:
-    onnx = import_extra("onnx", "onnx")
-    try:
-        model = onnx.load_model_from_string(path.read_bytes())
-    except import_extra("google.protobuf.message", "onnx").DecodeError:
-        return False
-    return any(entry.key == DESCRIPTION_KEY for entry in model.metadata_props)
 
 
 class _FramesFirst(nn.Module):

@@ -9,7 +9,6 @@ import yaml
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.vocoder.formats import onnx, openvpi
-from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY
 from lightning_vocal.vocoder.generators.base import Generator
 
 _MODEL = "model.onnx"
@@ -51,7 +50,6 @@ def package(generator: Generator, name: str) -> bytes:
 
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.comment = DESCRIPTION_KEY.encode()
         archive.writestr(_MODEL, onnx.convert(generator))
         for file, values in {"vocoder.yaml": vocoder, "oudep.yaml": dependency}.items():
             archive.writestr(file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_vocal.audio import MelSpec
@@ -91,18 +90,8 @@ def require_their_mel(spec: MelSpec, reader: str, stated: Sequence[str] = ()) ->
             raise UsageError(f"{reader} needs the mel's {field} to be {value!r}, not {ours!r}.")
 
 
-def is_from_first_release(path: Path) -> bool:
-    """Whether release 0.1.0, which kept no record of its files, exported this `model.ckpt` or config."""
-    try:
-        config = json.loads(path.with_name("config.json").read_bytes())
-        weights = torch.load(path.with_name("model.ckpt"), "cpu", weights_only=True, mmap=True)
-        return list(config) == _FIRST_RELEASE and list(weights) == ["generator"]
-    except Exception:  # a damaged pickle can raise anything
-        return False
-
-
 def with_old_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Forks that moved to PyTorch's newer `weight_norm` store its names for the same two tensors."""
+    """Rename the tensors of PyTorch's newer `weight_norm`, which some forks store, to the old names."""
     new = "parametrizations.weight.original"
     return {
         key.replace(f"{new}0", "weight_g").replace(f"{new}1", "weight_v"): weights[key] for key in weights

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.checkpoints import generator_state, is_espnet
 from lightning_vocal.errors import UsageError, is_out_of_memory
-from lightning_vocal.runs import current_checkpoint
+from lightning_vocal.outputs import current_checkpoint
 from lightning_vocal.vocoder.formats import openvpi
 from lightning_vocal.vocoder.formats.description import (
     DESCRIPTION_KEY,

@@ -43,6 +43,12 @@ class SourceFilter(Generator):
         rounds: How many times the output's mel is measured and corrected.
         pitch_controllable: Records that the weights were trained to follow an f0 that differs from the
             mel's. `SingingVocoder` sets it; `vocode` then transposes the f0 alone.
+
+    Examples:
+        >>> generator = SourceFilter()
+        >>> mel = generator.mel_spec(0.1 * torch.randn(1, 20 * 512))
+        >>> generator.vocode(mel, torch.full((1, 20), 220.0)).shape
+        torch.Size([1, 1, 10240])
     """
 
     continuous_f0 = True
@@ -220,7 +226,7 @@ class SourceFilter(Generator):
 
 
 class _Layer(nn.Module):
-    """A residual convolution, gated by a summary of the whole frame: blur shows in all bands at once."""
+    """A residual convolution, gated by the mean of the whole frame, since blur shows in all bands at once."""
 
     def __init__(self, channels: int, dilation: int) -> None:
         super().__init__()
@@ -234,7 +240,7 @@ class _Layer(nn.Module):
 
 
 def _bend(levels: Tensor, dim: int) -> Tensor:
-    """The second difference along `dim`: what a blur adds, and so what sharpening takes away."""
+    """The second difference along `dim`. A blur adds a multiple of it, so subtracting one sharpens."""
     padded = torch.cat([levels.narrow(dim, 0, 1), levels, levels.narrow(dim, -1, 1)], dim)
     return padded.diff(n=2, dim=dim)
 

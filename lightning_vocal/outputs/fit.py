@@ -8,14 +8,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_vocal.cli.checkpoints import AtomicCheckpointIO, is_url
 from lightning_vocal.errors import UsageError
-from lightning_vocal.runs import RunFolder, checkpoint_steps, save_config, saved_configs
+from lightning_vocal.outputs.checkpoint_io import AtomicCheckpointIO, is_url
+from lightning_vocal.outputs.run import RunFolder, checkpoint_steps, save_config, saved_configs
 
 
 @dataclass
 class Plan:
-    """Every rank comes to the same one, as nothing in the folder changes before the first step is done."""
+    """What a fit starts from and replaces. All ranks agree, as the folder changes only after a step."""
 
     start: str | Path | None = None
     afresh: bool = True  # the run begins here, though perhaps from a checkpoint of another
@@ -27,7 +27,7 @@ class Plan:
 def plan_fit(
     run: RunFolder, named: str | None, inputs: Collection[Path], resume: bool, overwrite: bool, safe: bool
 ) -> Plan:
-    """`named` is `--ckpt_path`, `safe` is `--weights_only`, and `inputs` are what the config may read."""
+    """Plan a fit. `named` is `--ckpt_path`, `safe` is `--weights_only`, and the config reads `inputs`."""
     start = (
         None if named in (None, "last", "best", "hpc") or is_url(named or "") else Path(named or "").resolve()
     )
@@ -59,11 +59,11 @@ def plan_fit(
 
 
 def _first_release_checkpoints(run: RunFolder) -> list[Path]:
-    return [] if run.starts else list(filter(run.outputs.owns, run.files()))
+    return [] if run.starts else list(filter(run.owns, run.files()))
 
 
 def _replaced(run: RunFolder, named: str | None, inputs: Collection[Path | None]) -> list[Path]:
-    ours = {*filter(run.outputs.owns, [*run.files(), *saved_configs(run.folder)]), *run.outputs.earlier()}
+    ours = {*filter(run.owns, [*run.files(), *saved_configs(run.folder)]), *run.earlier()}
     for path in sorted(path for path in ours if path.suffix == ".ckpt"):
         if named == "last" or {path.resolve(), path.parent, run.folder} & set(inputs):
             raise UsageError(
@@ -88,7 +88,7 @@ class OpenRun(Callback):
     _opened: bool = False
     _new_config: Path | None = None
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._opened:
             return
         self._opened, folder = True, self.folder or trainer.log_dir  # which every rank must ask for
@@ -103,7 +103,7 @@ class OpenRun(Callback):
         self._new_config = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Settings that failed before they gave a checkpoint must not be what the next `--resume` uses."""
+        """Delete a new config that failed before any checkpoint, so that `--resume` does not use it."""
         if self._new_config and not self.plan.afresh and isinstance(exception, Exception):
             self._new_config.unlink(missing_ok=True)
 
@@ -111,7 +111,7 @@ class OpenRun(Callback):
         run, plan = self.run, self.plan
         if run is not None:
             for path in plan.adopts:
-                run.outputs.add(path)
+                run.add(path)
             if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):  # no other keeps the record
                 start = Path(plan.start) if plan.start and Path(plan.start).is_file() else None
                 run.note_start(start, plan.keeps, plan.afresh)
@@ -119,4 +119,4 @@ class OpenRun(Callback):
                 path.unlink(missing_ok=True)
         self._new_config = folder and save_config(folder, self.config)
         if self._new_config and run is not None:
-            run.outputs.add(self._new_config)
+            run.add(self._new_config)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, espnet_state, is_espnet
 from lightning_vocal.distributed import random_state
 from lightning_vocal.errors import UsageError
-from lightning_vocal.gan.options import NETWORKS
+from lightning_vocal.gan import NETWORKS
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

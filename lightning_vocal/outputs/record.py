@@ -1,19 +1,23 @@
-"""What a command may replace or remove: only files that an earlier one of ours wrote, and never an input."""
+"""The record of what a command wrote. It may replace or remove only those files, and never an input."""
 
 import hashlib
 import json
 import os
+import re
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_vocal.errors import UsageError, require_readable
-from lightning_vocal.files import naming, require_writable
+from lightning_vocal.files import PART_NAME, atomic_path, naming, part_prefix, require_writable
 
 RECORD_NAME = ".lightning-vocal.jsonl"
 FORMAT_VERSION = 1
+
+_STALE_SECONDS = 24 * 3600  # a temporary file that has not changed for this long has lost its writer
 
 
 class Outputs:
@@ -27,8 +31,6 @@ class Outputs:
         command: Whose files these are. One command never replaces another's.
         overwrite: Whether `check` lets earlier output be replaced.
         inputs: Files that are never replaced or removed, whoever wrote them.
-        recognize: Tells by its content whether a file is the output of a release that kept no record. It is
-            asked only about files that are older than the folder's record.
     """
 
     def __init__(
@@ -38,48 +40,67 @@ class Outputs:
         *,
         overwrite: bool = False,
         inputs: Iterable[Path] = (),
-        recognize: Callable[[Path], bool] = lambda path: False,
     ) -> None:
         self.folder, self.command, self.overwrite = Path(folder), command, overwrite
-        self._inputs, self._recognize = _identities(inputs), recognize
-        lines = _read_record(self.folder / RECORD_NAME)
-        self._since = min((line["mtime_ns"] for line in lines if "path" in line), default=float("inf"))
-        self.lines = [line for line in lines if line.get("command") == command]
+        self._inputs, self._record = _identities(inputs), _read_record(self.folder / RECORD_NAME)
+        self.lines = [line for line in self._record if line.get("command") == command]
+        self._parts: dict[Path, dict[str, list[Path]]] = {}  # temporary files, by folder and by prefix
         self._versions: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for line in self.lines:
             if "path" in line:
                 self._versions[line["path"]].append(line)
 
     def check(self, paths: Iterable[Path] = ()) -> None:
-        """Before the work: refuse unless the folder can be written, and each path is free or replaceable."""
+        """Refuse, before the work, unless the folder can be written and each path is free or replaceable.
+
+        It also deletes the temporary files that a killed command left of these paths.
+        """
         paths = list(paths)
         for folder in {self.folder, *(path.parent for path in paths)}:
             require_writable(folder)
+        for path in filter(os.path.lexists, paths):
+            if self.is_input(path):
+                raise UsageError(f"{path} is an input and would be overwritten. Write to another place.")
+            if not self.owns(path):
+                raise FileExistsError(
+                    f"{path} exists, and this command did not write it as it is now, so even --overwrite "
+                    "leaves it. If it is yours or an older release's, move it, or write to another place."
+                )
+            if not self.overwrite:
+                raise FileExistsError(f"{path} exists. Write to another place, or pass --overwrite.")
         for path in paths:
-            _check_replaceable(path, self.overwrite, self._inputs, self.owns)
+            self._remove_parts(path)
+
+    def is_input(self, path: Path) -> bool:
+        return bool(_identities([path]) & self._inputs)
 
     def owns(self, path: Path) -> bool:
         """Whether this command wrote the file, and nobody has changed it since."""
         if not path.is_file() or path.is_symlink():
             return False
-        if self._key(path) in self._versions:
-            return self.line_of(path) is not None
-        return path.stat().st_mtime_ns < self._since and self._recognize(path)
-
-    def line_of(self, path: Path) -> dict[str, Any] | None:
-        """What the record says of the file as it is now."""
         status = path.stat()
         lines = [line for line in self._versions.get(self._key(path), []) if line["size"] == status.st_size]
-        same = [line for line in lines if line["mtime_ns"] == status.st_mtime_ns]
-        if lines and not same:  # a copy of the folder has other times
-            digest = _digest(path)
-            same = [line for line in lines if line["sha256"] == digest]
-        return same[-1] if same else None
+        if any(line["mtime_ns"] == status.st_mtime_ns for line in lines):
+            return True
+        return bool(lines) and _digest(path) in (line["sha256"] for line in lines)  # a copy has other times
 
-    def earlier(self, under: Path | None = None) -> list[Path]:
-        """The recorded files that are still as they were written, in the whole folder or `under` a part."""
-        paths = (self.folder / key for key in self._versions)
-        return [path for path in paths if path.is_relative_to(under or self.folder) and self.owns(path)]
+    def earlier(self) -> list[Path]:
+        """The recorded files that are still as they were written."""
+        return list(filter(self.owns, (self.folder / key for key in self._versions)))
+
+    @contextmanager
+    def writing(self, path: Path, **facts: Any) -> Iterator[Path]:
+        """Yield a temporary path to write. It is recorded before it is renamed, in case of a kill between."""
+        with atomic_path(path) as temporary:
+            yield temporary
+            self.add(path, temporary, **facts)
+
+    def write(self, path: Path, content: str | bytes) -> None:
+        """Write and record a file. Text is UTF-8, with any stray bytes of a file's name spelt out."""
+        with self.writing(path) as temporary:
+            temporary.write_bytes(
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )
 
     def add(self, path: Path, written: Path | None = None, **facts: Any) -> None:
         """Record a file that has just been written, or that `written` is about to be renamed to."""
@@ -99,7 +120,7 @@ class Outputs:
     def remove(self, paths: Iterable[Path]) -> None:
         """Delete those of the paths that are ours and no input, and the subfolders that this leaves empty."""
         for path in paths:
-            if self.owns(path) and not _identities([path]) & self._inputs:
+            if self.owns(path) and not self.is_input(path):
                 path.unlink()
                 with suppress(OSError):
                     for parent in path.parents:
@@ -110,33 +131,22 @@ class Outputs:
     def _key(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.folder)).as_posix()
 
-
-def check_output(
-    path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), recognize: Callable[[Path], bool]
-) -> None:
-    """`Outputs.check` for a single file that says itself who wrote it, so that no record lies beside it."""
-    require_writable(path.parent)
-    _check_replaceable(path, overwrite, _identities(inputs), recognize)
-
-
-def _check_replaceable(
-    path: Path, overwrite: bool, inputs: set[tuple[int, int]], is_ours: Callable[[Path], bool]
-) -> None:
-    if not os.path.lexists(path):
-        return
-    if _identities([path]) & inputs:
-        raise UsageError(f"{path} is an input and would be overwritten. Write to another place.")
-    if not (path.is_file() and is_ours(path)):
-        raise FileExistsError(
-            f"{path} exists, and this command did not write it as it is now, so even --overwrite leaves it. "
-            "Move it away, or write to another place."
-        )
-    if not overwrite:
-        raise FileExistsError(f"{path} exists. Write to another place, or pass --overwrite.")
+    def _remove_parts(self, path: Path) -> None:
+        """Another process may be writing here, so those of other files go only once they are a day old."""
+        if path.parent not in self._parts:
+            parts = self._parts.setdefault(path.parent, defaultdict(list))
+            for part in path.parent.glob(".*.part"):
+                with suppress(OSError):
+                    if name := re.fullmatch(PART_NAME, part.name):
+                        parts[name[1]].append(part)
+                        if part.stat().st_mtime < time.time() - _STALE_SECONDS:
+                            part.unlink()
+        for part in self._parts[path.parent].pop(part_prefix(path), []):
+            part.unlink(missing_ok=True)
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """The same for one file under any link or, where the file system ignores it, any letter case."""
+    """Each file's device and inode, which are the same under every link to it and every spelling."""
     return {(status.st_dev, status.st_ino) for status in (path.stat() for path in paths if path.exists())}
 
 

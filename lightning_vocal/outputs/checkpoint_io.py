@@ -11,13 +11,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
-from lightning_vocal.runs import DAMAGE, UNTRUSTED, RunFolder
+from lightning_vocal.outputs.run import DAMAGE, UNTRUSTED, RunFolder
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own stages a checkpoint in the system's temporary folder and then moves it.
+    """Writes a checkpoint beside its place and renames it, so that a kill never leaves half of one.
 
-    Between file systems that is a copy, and a kill during it leaves half a file in place of a whole one.
+    Lightning's own writes to the system's temporary folder, and moving between file systems is a copy.
 
     Attributes:
         run: Its record gets each checkpoint that is saved in one of its folders.
@@ -31,18 +31,16 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             return
         run = self._run_of(path)
         path = run.free_path(Path(path)) if run else path
-        with atomic_path(path) as temporary:
+        with run.writing(path, step=checkpoint.get("global_step")) if run else atomic_path(path) as temporary:
             try:
                 with temporary.open("wb") as file:
                     torch.save(checkpoint, file)
             except RuntimeError as error:  # on a full disk, closing the archive fails too
                 raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-            if run:
-                run.outputs.add(path, temporary, step=checkpoint.get("global_step"))
 
     def remove_checkpoint(self, path: Any) -> None:
         run = self._run_of(path)
-        if run is None or Path(path).is_symlink() or run.outputs.owns(Path(path)):
+        if run is None or Path(path).is_symlink() or run.owns(Path(path)):
             super().remove_checkpoint(path)
 
     def load_checkpoint(

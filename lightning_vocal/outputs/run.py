@@ -1,23 +1,23 @@
 """A run's folder: its lock, the configs and checkpoints that `fit` wrote there, and where the run stands.
 
-Each fit that gets going notes in the folder's record which earlier checkpoints it descends from. The run
-stands at the furthest of those and of the ones written since. So a branch that a rollback left behind, or
-a user's own file, is never resumed or exported by accident.
+A fit that has trained a batch notes in the folder's record which earlier checkpoints it descends from. The
+current checkpoint is the one with the most steps among those and the ones written since. So checkpoints that
+were abandoned by going back to an earlier one, and a user's files, are never resumed by accident.
 """
 
+import math
 import os
 import pickle
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path, require_writable
-from lightning_vocal.outputs import Outputs
+from lightning_vocal.outputs.record import Outputs
 
 CONFIG_HEADER = "# Saved by lightning-vocal fit."
 UNTRUSTED = (
@@ -30,27 +30,34 @@ _LOCK_NAME = ".lightning-vocal.lock"
 _LOCK_WAIT = 6  # seconds; a killed run's loading processes hold the lock for up to 5
 
 
-class RunFolder:
-    """`homes` are the folders that its checkpoints go to; by default `checkpoints` inside it."""
+class RunFolder(Outputs):
+    """The outputs of `fit`. `homes` are the folders for checkpoints; by default `checkpoints` inside it."""
 
     def __init__(self, folder: Path, homes: Sequence[Path] = ()) -> None:
-        self.folder, self.homes = folder, list(homes) or [folder / "checkpoints"]
-        self.outputs = Outputs(folder, "fit", recognize=partial(_is_first_release_output, folder))
+        super().__init__(folder, "fit")
+        self.homes = list(homes) or [folder / "checkpoints"]
+        self._since = min((line["mtime_ns"] for line in self._record if "path" in line), default=math.inf)
+
+    def owns(self, path: Path) -> bool:
+        """As the record says or, for a file older than the record, whether release 0.1.0 wrote it."""
+        if self._key(path) in self._versions or not path.is_file() or path.is_symlink():
+            return super().owns(path)
+        return path.stat().st_mtime_ns < self._since and _is_first_release_output(self.folder, path)
 
     @property
     def starts(self) -> list[dict[str, Any]]:
-        """The notes of the fits since the run last began afresh."""
-        notes = [line for line in self.outputs.lines if "keeps" in line]
+        """The record's lines for each start of `fit`, since the run last began afresh."""
+        notes = [line for line in self.lines if "keeps" in line]
         return notes[max((at for at, note in enumerate(notes) if note["afresh"]), default=0) :]
 
     def files(self, pattern: str = "*.ckpt") -> list[Path]:
         return sorted({path for home in self.homes for path in home.glob(pattern)})
 
     def branch(self) -> list[Path]:
-        """The checkpoints of the run as it stands, deleted ones too. Without a record, all that are there."""
+        """The checkpoints that the run descends from, deleted ones too. Without a record, all that exist."""
         if not self.starts:
             return self.files()
-        lines, start = self.outputs.lines, self.starts[-1]
+        lines, start = self.lines, self.starts[-1]
         since = lines[max(at for at, line in enumerate(lines) if line is start) :]
         names = [*start["keeps"], *(line["path"] for line in since if "step" in line)]
         return [Path(os.path.normpath(self.folder / name)) for name in dict.fromkeys(names)]
@@ -59,7 +66,7 @@ class RunFolder:
         """The checkpoint with the most steps that training can go on from; None if there never was one."""
         branch = self.branch()
         for path in self.files():
-            if path not in branch and not path.is_symlink() and not self.outputs.owns(path):
+            if path not in branch and not path.is_symlink() and not self.owns(path):
                 warnings.warn(f"Passing over {path}, which this run did not write.", stacklevel=1)
         steps = checkpoint_steps(branch, weights_only)
         if branch and not steps:
@@ -70,22 +77,22 @@ class RunFolder:
         return max(steps, key=lambda path: (steps[path], path.stat().st_mtime_ns), default=None)
 
     def began_from(self, checkpoint: Path) -> bool:
-        return bool(self.starts) and self.starts[0]["origin"] == self._key(checkpoint)
+        return bool(self.starts) and self.starts[0]["origin"] == self._place(checkpoint)
 
     def note_start(self, start: Path | None, keeps: Sequence[Path], afresh: bool) -> None:
-        names = [self._key(path) for path in (*keeps, start) if path]
-        self.outputs.note(keeps=names, afresh=afresh, origin=self._key(start) if start and afresh else None)
+        names = [self._place(path) for path in (*keeps, start) if path]
+        self.note(keeps=names, afresh=afresh, origin=self._place(start) if start and afresh else None)
 
     def free_path(self, path: Path) -> Path:
         """`path`, or a name like it if a file that is not ours is there."""
         free, number = path, 0
-        while free.is_file() and not free.is_symlink() and not self.outputs.owns(free):
+        while free.is_file() and not free.is_symlink() and not self.owns(free):
             number += 1
             free = path.with_stem(f"{path.stem}-v{number}")
         return free
 
-    def _key(self, path: Path) -> str:
-        """Relative inside the folder, so that it can be moved."""
+    def _place(self, path: Path) -> str:
+        """A checkpoint's path, relative if it is inside the folder, so that the folder can be moved."""
         path = path.resolve()
         return (path.relative_to(self.folder) if path.is_relative_to(self.folder) else path).as_posix()
 
@@ -161,7 +168,7 @@ def _peek(path: Path, weights_only: bool = True) -> Any:
 
 
 def _is_first_release_output(folder: Path, path: Path) -> bool:
-    """Release 0.1.0 kept no record. But its configs have a header, and a checkpoint holds its own path."""
+    """Whether release 0.1.0 wrote a file: its configs have a header, and a checkpoint holds its own path."""
     if path.suffix != ".ckpt":
         return path in saved_configs(folder)
     try:

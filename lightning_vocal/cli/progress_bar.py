@@ -1,4 +1,4 @@
-"""Lightning's default progress bar, cut down to 80 columns and made to count steps."""
+"""The commands' progress bar: Lightning's own, cut down to 80 columns and made to count steps."""
 
 import math
 from datetime import timedelta
@@ -11,15 +11,9 @@ from rich.progress import ProgressColumn, Task
 from rich.table import Column
 from rich.text import Text
 
-from lightning_vocal.compat.callbacks import callbacks_of
+from lightning_vocal.compat import callbacks_of
 
 _SHORT_NAMES = {"train/generator/total": "G", "train/discriminator/total": "D"}
-
-
-def compact_progress_bar(trainer: Trainer) -> None:
-    """Change the Trainer's bar in place, keeping its theme. Any other class or subclass is left alone."""
-    if type(bar := trainer.progress_bar_callback) is RichProgressBar:
-        bar.__class__ = CompactProgressBar
 
 
 class CompactProgressBar(RichProgressBar):
@@ -29,7 +23,8 @@ class CompactProgressBar(RichProgressBar):
 
     def configure_columns(self, trainer: Trainer) -> list:
         assert self._metric_component is not None
-        self._metric_component._table_column = Column(no_wrap=True)  # so that the bar is what gives way
+        # The numbers keep their width, so that the bar is what gives way.
+        ProgressColumn.__init__(self._metric_component, Column(no_wrap=True))
         theme = self.theme
         bar = CustomBarColumn(
             bar_width=24,

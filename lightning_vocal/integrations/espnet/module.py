@@ -7,21 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_vocal import compat
 from lightning_vocal.audio import Clip
 from lightning_vocal.checkpoints import espnet_state, uncompiled
 from lightning_vocal.distributed import whole
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
-from lightning_vocal.gan import espnet_files, espnet_recipe
-from lightning_vocal.gan.losses import TurnLosses
-from lightning_vocal.gan.module import GANModule
-from lightning_vocal.gan.progress import ModuleCallback
+from lightning_vocal.gan import GANModule, TurnLosses
+from lightning_vocal.integrations.espnet import files as espnet_files
+from lightning_vocal.integrations.espnet import recipe as espnet_recipe
 
 _OWN_WEIGHTS = "An ESPnet model weights its own losses: set its lambda_* arguments instead."
 _OPTIM_IDX = {"generator": 0, "discriminator": 1}
@@ -69,7 +66,6 @@ class ESPnetGANModule(GANModule):
         self.model = model
         self._clip_whole_model = clip_whole_model
         self._cachers = [m for m in model.modules() if hasattr(m, _CACHE) and owners[0] in m.modules()]
-        self._continuation = _Continuation()
         if type(self).synthesize is ESPnetGANModule.synthesize and not espnet_recipe.synthesizer_of(model):
             self.synthesize = None  # type: ignore[assignment, method-assign]
 
@@ -121,7 +117,7 @@ class ESPnetGANModule(GANModule):
             path: The file.
             ema: Take the generator's moving average, if there is one.
         """
-        with self._gan_average.applied(self) if ema else self._gan_average.suspended(self.generator):
+        with self._gan.average.applied(self) if ema else self._gan.average.suspended(self.generator):
             state = {uncompiled(k): whole(v).to("cpu", copy=True) for k, v in self.model.state_dict().items()}
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             with atomic_path(path) as temporary, temporary.open("wb") as file:
@@ -133,7 +129,7 @@ class ESPnetGANModule(GANModule):
         return espnet_recipe.synthesize(self.model, names, _inputs(batch))
 
     def batch_weight(self, batch: Any) -> float | Tensor:
-        """A first guess that only keeps the loss's scale; the model's own `weight` is what counts."""
+        """The batch's size. It only sets the loss's scale, as the model's own `weight` is what counts."""
         return super().batch_weight(_inputs(batch))
 
     def clipped_parameters(self, network: str) -> Iterable[nn.Parameter]:
@@ -151,30 +147,13 @@ class ESPnetGANModule(GANModule):
             setattr(module, _CACHE, None)
         return _read_output(output, turn, made)
 
-    def configure_callbacks(self) -> list[Callback]:
-        attached = self._continuation in compat.callbacks_of(self.trainer)
-        return super().configure_callbacks() + [self._continuation] * (not attached)
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         # ESPnet looks under this key first. Finding none of its own, it would silently load nothing.
         checkpoint["module"] = espnet_state(checkpoint)
 
     def _continue_from(self, checkpoint: dict[str, Any]) -> None:
-        self._continuation.checkpoint, self._gan_resume.step = checkpoint, checkpoint["global_step"]
-
-
-class _Continuation(ModuleCallback):
-    """Makes the next `fit` resume from where ESPnet stopped."""
-
-    checkpoint: dict[str, Any] | None = None
-
-    def setup_fit(self, trainer: Trainer) -> None:
-        if self.checkpoint:
-            compat.resume_from(
-                trainer, self.checkpoint | {"state_dict": trainer.lightning_module.state_dict()}
-            )
-            self.checkpoint = None
+        self._gan.resume.imported, self._gan.resume.step = checkpoint, checkpoint["global_step"]
 
 
 def _inputs(batch: Any) -> Mapping[str, Any]:

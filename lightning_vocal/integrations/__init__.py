@@ -1,0 +1,1 @@
+"""Other people's trainers and models, each in a package of its own."""

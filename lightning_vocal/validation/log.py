@@ -1,0 +1,109 @@
+"""Logging a validation's results at the step of the weights that gave them."""
+
+import pickle
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_vocal import compat
+
+
+class ValidationLog(Callback):
+    """Logs validation's results, and keeps ModelCheckpoint and EarlyStopping from acting on old ones.
+
+    The loggers get the results at the step that names a checkpoint of the same weights.
+
+    Attributes:
+        step: That of the weights being evaluated.
+        latest_keys: What the last validation recorded.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.step, self.latest_keys = 0, list[str]()
+        self._trainer, self._patches = trainer, compat.Patches()
+        self._loaded_step: int | None = None
+        self._training_logger_step: int | None = None  # to put back after a validation
+        self._logged_at: dict[str, int] = {}
+        self._times_logged: Counter[str] = Counter()
+        self._times_checked: Counter[EarlyStopping] = Counter()
+        self._waiting: dict[ModelCheckpoint, bool] = {}  # whether its last save fell due with no score
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "ValidationLog":
+        """The Trainer's log, which the first call adds to its callbacks. Make that call in `setup`."""
+        compat.put_callback_first(trainer, cls(trainer))
+        return next(each for each in compat.callbacks_of(trainer) if isinstance(each, cls))
+
+    def record(self, pooled: dict[str, float], per_loader: list[dict[str, float]]) -> None:
+        """Log, in float64 and under `val/` or `test/`, values that all ranks already agree on."""
+        values = dict(pooled)
+        for index, own in enumerate(per_loader if len(per_loader) > 1 else ()):
+            values |= {f"{key}/dataloader_idx_{index}": value for key, value in own.items()}
+        for name, value in values.items():
+            key = f"{self.prefix}/{name}"
+            compat.log_agreed(self._trainer, key, torch.tensor(value, dtype=torch.float64, device="cpu"))
+            self.latest_keys.append(key)
+            self._logged_at[key] = self._trainer.global_step
+            self._times_logged[key] += 1
+
+    @property
+    def prefix(self) -> str:
+        return "test" if self._trainer.testing else "val"
+
+    def left_out(self, key: str | None) -> bool:
+        """Whether an earlier validation recorded `key`, and the last one did not."""
+        return key in self._logged_at and key not in self.latest_keys
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        self._loaded_step = checkpoint.get("global_step")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._patches.apply("stop on new scores", trainer, self._may_check)
+        self._patches.apply("save scored weights", trainer, self._may_save)
+        self._patches.apply("save once scored", trainer, self._save_if_waiting)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.step, self.latest_keys = pl_module.global_step, []
+        if trainer.state.fn != "fit" and trainer.ckpt_path:  # Lightning restores the step only to fit
+            self.step = self._checkpoints_step(trainer.ckpt_path)
+        self._training_logger_step = compat.logger_step(trainer)
+        compat.set_logger_step(trainer, self.step)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._training_logger_step is not None:
+            compat.set_logger_step(trainer, self._training_logger_step)
+        self._training_logger_step = None
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self.on_validation_end(trainer, pl_module)
+        self._patches.undo()
+        compat.drop_callback(trainer, self)
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+    on_exception = teardown
+
+    def _checkpoints_step(self, path: Any) -> int:
+        if self._loaded_step is None:  # callbacks are not shown a checkpoint that holds only weights
+            with suppress(OSError, RuntimeError, pickle.UnpicklingError):
+                return torch.load(path, "cpu", mmap=True, weights_only=True).get("global_step", self.step)
+        return self.step if self._loaded_step is None else self._loaded_step
+
+    def _may_check(self, stopper: EarlyStopping) -> bool:
+        """Not twice on one score of ours, and, like ModelCheckpoint, not before the first step."""
+        times, checked = self._times_logged[stopper.monitor], self._times_checked[stopper]
+        self._times_checked[stopper] = times
+        return (not times or times > checked) and self._trainer.global_step > 0
+
+    def _may_save(self, saver: ModelCheckpoint) -> bool:
+        step = self._trainer.global_step
+        self._waiting[saver] = self._logged_at.get(str(saver.monitor), step) != step
+        return not self._waiting[saver]
+
+    def _save_if_waiting(self, saver: ModelCheckpoint) -> None:
+        about_to_save = compat.saves_each_epoch(saver, self._trainer) and self._trainer.is_last_batch
+        if self._waiting.get(saver) and saver.monitor in self.latest_keys and not about_to_save:
+            compat.save_now(saver, self._trainer)
