@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_vocal.audio import Clip
+from lightning_vocal.csv_writing import csv_text
 from lightning_vocal.evaluation.display import grid, to_latex, to_markdown
 from lightning_vocal.evaluation.pairing import read_pair
 from lightning_vocal.evaluation.report import comparison_page, evaluation_page, excerpts
 from lightning_vocal.evaluation.scoring import Scored
 from lightning_vocal.evaluation.statistics import worst_first
 from lightning_vocal.outputs import Outputs
-from lightning_vocal.tables import csv_text
 
 
 def check_folder(

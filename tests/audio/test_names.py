@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from lightning_vocal import files
 from lightning_vocal.audio import find_recordings
+from lightning_vocal.csv_writing import write_csv
 from lightning_vocal.files import safe_path
-from lightning_vocal.tables import write_csv
 
 
 @pytest.mark.parametrize("name", ["take 1", "alto/夜の歌", "v1.2", "100%", "it's (live)", "concert", "Who?"])

@@ -10,9 +10,9 @@ from pathlib import Path
 from lightning_vocal.audio import Clip, save_audio
 from lightning_vocal.callbacks.validation.eval_set import Item
 from lightning_vocal.callbacks.validation.sampling import Result
+from lightning_vocal.csv_writing import write_csv
 from lightning_vocal.distributed import Ranks
 from lightning_vocal.files import safe_path
-from lightning_vocal.tables import write_csv
 
 
 @dataclass
