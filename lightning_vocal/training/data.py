@@ -145,7 +145,8 @@ class SingingData(LightningDataModule):
         return self._clip_loader(self._spans["val"])
 
     def test_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        return self._clip_loader(self._spans["test"] or self._spans["val"])
+        self._split.warn_if_trained_on(self._usable["test"])
+        return self._clip_loader(self._usable["test"] or self._spans["val"])
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "seed": self._seed, "split": self._split.state}

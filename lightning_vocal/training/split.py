@@ -55,13 +55,11 @@ class Split:
         digests, covered = {span.entry.digest for span in apart}, _coverage(apart)
         train = [span for span in given["train"] if span.entry.digest not in digests]
         train = [span for span in train if not covered.overlaps(span.entry.recording)]
-        if seen := [span.name for span in apart if _marks(span.entry) & trained]:
-            message = f"Held-out recordings that this run has trained on: {len(seen)}, such as {seen[0]}."
-            warnings.warn(message, stacklevel=1)
-        if train and not val and self.share:
+        self.warn_if_trained_on(apart)
+        if not val and self.share:
             records = self.state["held_out"]
-            val = self._stored(train)
-            if not val:
+            val = self._stored(given["train"])
+            if train and not val:
                 val = self._choose(train, trained, lengths)
                 records = records + [_record(span) for span in val]
             cuts = {span.entry.digest: span.start for span in val}
@@ -72,7 +70,7 @@ class Split:
                 )
                 for each in records + [_record(span) for span in val]
             )
-            ends = [span._replace(start=0, stop=span.start) for span in val if span.start]
+            ends = [span._replace(stop=stop) for span in train if (stop := cuts.get(span.entry.digest))]
             train = [
                 span
                 for span in train
@@ -81,6 +79,12 @@ class Split:
         trained.update(*(_marks(span.entry) for span in train))
         self.state = self.state | {"held_out": records, "trained": " ".join(sorted(trained))}
         return {"train": train, "val": val, "test": given["test"]}
+
+    def warn_if_trained_on(self, spans: list[Span]) -> None:
+        trained = set(self.state["trained"].split())
+        if seen := [span.name for span in spans if _marks(span.entry) & trained]:
+            message = f"Held-out recordings that this run has trained on: {len(seen)}, such as {seen[0]}."
+            warnings.warn(message, stacklevel=1)
 
     def _stored(self, spans: list[Span]) -> list[Span]:
         """The spans that were held out before, found by their samples or, if edited since, by their paths."""

@@ -63,6 +63,18 @@ def test_lost_held_out_songs_are_replaced_only_by_songs_never_trained_on():
         resumed(first, val_paths=f"songs/{min(trained)}.wav").val_dataloader()
 
 
+def test_a_held_out_song_may_be_tested_on_and_stays_in_validation():
+    write_tones("songs", 5, 0.3)
+    trained, (held,) = sides(first := singing())
+    data = resumed(first, test_paths=f"songs/{held}.wav")
+    assert set(tones(data.test_dataloader())) == {held}
+    assert sides(data) == (trained, {held})
+    with pytest.warns(UserWarning, match="has trained on: 4"):
+        assert set(tones(resumed(first, test_paths="songs").test_dataloader())) == set(range(5))
+    Path(f"songs/{held}.wav").rename("moved.wav")
+    assert set(tones(resumed(first, test_paths="moved.wav").test_dataloader())) == {held}
+
+
 def test_clips_go_where_their_song_goes():
     write_tones("songs/alto", 6)
     expected = sides(before := singing())
