@@ -1,5 +1,6 @@
 """Scores for generated singing."""
 
+from lightning_vocal.metrics.aesthetics import Aesthetics
 from lightning_vocal.metrics.base import ClipMetric, Row, Weighted, numbers
 from lightning_vocal.metrics.cache import forget_references
 from lightning_vocal.metrics.duration import Duration
@@ -7,6 +8,7 @@ from lightning_vocal.metrics.frechet import FrechetDistance
 from lightning_vocal.metrics.lyrics import LyricsError
 from lightning_vocal.metrics.mcd import MelCepstralDistortion
 from lightning_vocal.metrics.models import FromTorchMetrics, NoReference
+from lightning_vocal.metrics.periodicity import Periodicity
 from lightning_vocal.metrics.pesq import PESQ
 from lightning_vocal.metrics.pitch import PitchAccuracy, drawing_options
 from lightning_vocal.metrics.runner import Failure, Runner, Scores, States
@@ -18,6 +20,7 @@ from lightning_vocal.metrics.whisper import WHISPER_SOURCE
 
 __all__ = [
     "PESQ",
+    "Aesthetics",
     "ClipMetric",
     "Duration",
     "FrechetDistance",
@@ -27,6 +30,7 @@ __all__ = [
     "MelDistance",
     "MultiResolutionSTFT",
     "NoReference",
+    "Periodicity",
     "PitchAccuracy",
     "ScoreAccuracy",
     "SingerSimilarity",

@@ -8,6 +8,7 @@ from lightning_vocal.metrics import (
     MelCepstralDistortion,
     MelDistance,
     MultiResolutionSTFT,
+    Periodicity,
     PitchAccuracy,
 )
 from tests.metrics.sounds import sing
@@ -16,6 +17,7 @@ FRAME_WISE = {
     "mel": MelDistance,
     "mstft": MultiResolutionSTFT,
     "mcd_c0 by time": partial(MelCepstralDistortion, include_c0=True, align="none"),
+    "periodicity": Periodicity,
     "pitch by time": partial(PitchAccuracy, align="none"),
 }
 METRICS = FRAME_WISE | {
