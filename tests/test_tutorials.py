@@ -51,7 +51,7 @@ def test_from_folders_to_a_latex_table(whisper):
     Path("items.csv").write_text(snippets("docs/tutorials/results.md", "csv")[0], "utf-8")
     run_commands("tutorials/results", compare=f"--whisper {whisper}")
     table = Path("results/table.tex").read_text()
-    assert r"Ours & \textbf{0.000}" in table and "(reference)" in table
+    assert r"Ours & \textbf{0.00}" in table and "(reference)" in table
 
 
 def test_the_recipes_page_shows_the_examples_that_are_tested():

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jsonargparse import ArgumentError, ArgumentParser
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1  # of a file of metrics
 _STYLES = {"best": "bold", "tied": "underline", "": ""}
 _SIGNS = {"best": "*", "tied": "~", "": " "}  # for a log file, which keeps no style
+_NAME_WIDTH = 12  # a system's longer name takes several lines
 _MAX_LISTED = 20  # of each kind in the terminal; summary.json and the report have them all
 
 
@@ -39,18 +42,18 @@ def compare(systems: Sequence[str], *, out: Path, reference: str | None = None, 
         out: The folder that gets table.md, table.tex, scores.csv, summary.json and report.html.
         reference: What should have been sung, under the same names.
     """
+    summary = score(named_paths(systems), reference, out, **flags)
+    show(summary, f"table.md, table.tex, scores.csv, summary.json, report.html in {out}")
+
+
+def named_paths(systems: Sequence[str]) -> dict[str, str]:
     paths = {}
     for system in systems:
         name, _, path = system.partition("=")
         check_flag(bool(name.strip() and path), f"A system is given as NAME=PATH, not as {system!r}")
         check_flag(name not in paths, f"Two systems are named {name!r}")
         paths[name] = path
-    summary = score(paths, reference, out, **flags)
-    _show(
-        summary,
-        _table_of_several(summary),
-        f"table.md, table.tex, scores.csv, summary.json, report.html in {out}",
-    )
+    return paths
 
 
 def evaluate(
@@ -66,7 +69,7 @@ def evaluate(
     """
     check_flag(worst >= 0, f"--worst must be 0 or more, not {worst}")
     summary = score(generated, reference, out, worst, **flags)
-    _show(summary, _table_of_one(summary), f"scores.csv, summary.json, report.html in {out}")
+    show(summary, f"scores.csv, summary.json, report.html in {out}")
 
 
 def score(
@@ -87,6 +90,7 @@ def score(
     segmenter: str | None = None,
     embedder: str | None = None,
     whisper: str | None = None,
+    match_loudness: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Score, write the files and return the summary. The keywords are the flags of both commands.
@@ -94,7 +98,8 @@ def score(
     Args:
         items: A CSV with `name`, and any of `lyrics`, `language`, `notes`, `prompt` and `group`.
         metrics: Any of mel_l1, mstft, mcd, pitch and duration, which are the default beside a reference, and
-            of mcd_c0, score, pesq, voice, singer, lyrics and fad. The last four download a model.
+            of mcd_c0, score, pesq, periodicity, voice, singer, lyrics, fad and aesthetics. The last five
+            download a model.
         config: A YAML file that lists further metrics by class_path. With `--metrics none`, only those run.
         align: How mel_l1, mcd and pitch pair frames; none suits a vocoder.
         semitones: How far above the reference and the notes the clips were meant to be sung.
@@ -105,6 +110,7 @@ def score(
         segmenter: Weights for voice and singer: a hub name, file or folder.
         embedder: Weights for singer: a hub name, file or folder.
         whisper: The model for lyrics and fad: a hub name or folder. By default, openai/whisper-small.
+        match_loudness: Remove DC offsets, and bring each clip to its reference's loudness, before scoring.
         overwrite: Replace the results of an earlier run, but never an input or any other file.
     """
     check_folder(out)
@@ -137,16 +143,20 @@ def score(
         embedder=embedder,
         whisper=whisper,
         worst=worst,
+        match_loudness=match_loudness,
         overwrite=overwrite,
     ).summary
 
 
-def _show(summary: dict[str, Any], table: RenderableType, files: str) -> None:
+def show(summary: dict[str, Any], files: str) -> None:
+    """Print what was left out, the means and the remarks."""
     console = Console(markup=False, highlight=False, emoji=False)
     _show_skipped(console, summary["skipped"])
     for system, entry in summary.get("systems", {}).items():
         _show_skipped(console, entry["skipped"], f" because of {system}")
-    console.print(table)
+    console.print(
+        _table_of_several(summary, console.width) if "systems" in summary else _table_of_one(summary)
+    )
     for remark in summary["remarks"]:
         console.print(printable(remark))
     print(printable(f"Wrote {files}"))
@@ -164,17 +174,35 @@ def _table_of_one(summary: dict[str, Any]) -> RenderableType:
     return table
 
 
-def _table_of_several(summary: dict[str, Any]) -> RenderableType:
-    """A row for each score, as a terminal is too narrow for a column each."""
-    from lightning_vocal.evaluation import grid
+def _table_of_several(summary: dict[str, Any], width: int) -> RenderableType:
+    """A row for each score, and further tables for the systems that the width has no room for."""
+    from lightning_vocal.evaluation import grid, with_direction
 
     figures = grid(summary)
-    columns = [Column(printable(name), justify="right", overflow="fold") for name, _ in figures.rows]
-    table = Table(Column("score", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
-    for place, heading in enumerate(figures.headings):
-        cells = [row[place] for _, row in figures.rows]
-        table.add_row(heading, *(Text(_SIGNS[cell.mark] + cell.text, _STYLES[cell.mark]) for cell in cells))
-    return Group(table, Text("* is the best, and ~ is not significantly worse.", "dim"))
+    keys = [printable(with_direction(key, summary).replace("\xa0", " ")) for key in figures.columns]
+    blocks: list[dict[str, list[Text]]] = []
+    room = 0
+    for name, cells in figures.rows + figures.footer:
+        texts = [Text(_SIGNS[cell.mark] + cell.text, _STYLES[cell.mark]) for cell in cells]
+        needed = max([min(cell_len(printable(name)), _NAME_WIDTH), *map(len, texts)]) + 2
+        if needed > room:
+            blocks.append({})
+            room = width - max(map(cell_len, ["score", *keys]))
+        blocks[-1][name], room = texts, room - needed
+    tables = []
+    for block in blocks:
+        columns = [
+            Column(printable(name), justify="right", overflow="fold", max_width=_NAME_WIDTH) for name in block
+        ]
+        tables.append(
+            Table(
+                "score", *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False
+            )
+        )
+        for row in zip(keys, *block.values(), strict=True):
+            tables[-1].add_row(*row)
+    legend = Text("* is the best, and ~ was tested against it and is not significantly worse.", "dim")
+    return Group(*(Padding(table, (1, 0, 0, 0), expand=False) for table in tables), legend)
 
 
 def _show_skipped(console: Console, skipped: list[dict[str, str]], whose: str = "") -> None:

@@ -1,15 +1,17 @@
-"""The metrics by name: what each needs, which settings it takes, and which way its scores are better."""
+"""The metrics by name: what each needs, which settings it takes, and how its scores are shown."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
+from inspect import signature
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lightning_vocal import metrics
-from lightning_vocal.audio import F0_RANGE, Tracker
+from lightning_vocal.audio import F0_RANGE, MelSpec, PitchTracker, Tracker
 from lightning_vocal.errors import UsageError, require_choice
 from lightning_vocal.inference import EMBEDDER_SOURCE, SEGMENTER_SOURCE
-from lightning_vocal.metrics import WHISPER_SOURCE, ClipMetric
+from lightning_vocal.metrics import WHISPER_SOURCE, ClipMetric, ScoreInfo
 
 BASELINE = "_reference"  # the end of a score's name when it is the reference's own
 
@@ -54,7 +56,7 @@ _CHOICES = {
         "align semitones tracker f0_range",
         "reference notes",
         "pitch_accuracy f0_rmse_cents log_f0_rmse f0_correlation semitone_accuracy voicing_error "
-        "chroma_accuracy",
+        "chroma_accuracy gross_pitch_error f0_frame_error",
     ),
     "duration": _Choice(metrics.Duration, "", "reference", "duration_error"),
     "voice": _Choice(
@@ -76,18 +78,18 @@ _CHOICES = {
         lambda whisper: metrics.FrechetDistance(whisper or WHISPER_SOURCE), "whisper", "reference", ""
     ),
     "pesq": _Choice(metrics.PESQ, "", "reference", "pesq"),
+    "periodicity": _Choice(
+        metrics.Periodicity, "tracker f0_range", "reference", "periodicity_error unvoiced_buzz"
+    ),
+    "aesthetics": _Choice(metrics.Aesthetics, "", "audio", ""),
 }
 METRIC_NAMES = ("default", *_CHOICES)
 
-_HIGHER = (
-    "pitch_accuracy chroma_accuracy f0_correlation semitone_accuracy note_accuracy voice_agreement "
-    "singer_similarity score_pitch score_rhythm pesq"
-)
-_LOWER = (
-    "mel_l1 mstft mcd mcd_c0 f0_rmse_cents log_f0_rmse voicing_error duration_error overlap_share "
-    "lyrics_error"
-)
-_HIGHER_IS_BETTER = dict.fromkeys(_HIGHER.split(), True) | dict.fromkeys(_LOWER.split(), False)
+_BUNDLED = {
+    key: info
+    for name in metrics.__all__
+    for key, info in getattr(vars(metrics)[name], "score_info", {}).items()
+}
 _RELEASED_SETTINGS = ("align", "segmenter", "embedder")  # programs pass them with any metrics, so only warn
 
 
@@ -120,11 +122,34 @@ def choose_metrics(
     return built + own, [key for keys in expected for key in keys]
 
 
-def higher_is_better(key: str, metric: ClipMetric | None) -> bool | None:
-    """Which way a score is ranked; None for neither."""
+def score_info(key: str, metric: ClipMetric | None = None) -> ScoreInfo:
+    """What the metric states of a score, or else a bundled one of that name. A reference's is not ranked."""
     if key.endswith(BASELINE):
-        return None
-    return _HIGHER_IS_BETTER.get(key, None if metric is None else metric.higher_is_better)
+        info = score_info(key.removesuffix(BASELINE), metric)
+        return info._replace(heading=f"{info.heading} of the reference", higher_is_better=None)
+    if metric is None:
+        return _BUNDLED.get(key, ScoreInfo(key))
+    return metric.score_info.get(key) or _BUNDLED.get(key, ScoreInfo(key, metric.higher_is_better))
+
+
+def settings_of(metric: ClipMetric) -> dict[str, Any]:
+    """The arguments that a metric keeps, for JSON, so that its scores are joined only with their like."""
+    kept = {
+        name: getattr(metric, name) for name in signature(type(metric)).parameters if hasattr(metric, name)
+    }
+    if isinstance(tracker := vars(metric).get("_tracker"), PitchTracker):
+        kept |= {"tracker": tracker.method or "builtin", "f0_range": tracker.f0_range}
+    return {name: plain(value) for name, value in kept.items()}
+
+
+def plain(value: Any) -> Any:
+    """A setting as JSON holds it. A function or a model stands as its name."""
+    if isinstance(value, tuple | list):
+        return list(map(plain, value))
+    if isinstance(value, Path | MelSpec):
+        return str(value)
+    is_plain = isinstance(value, str | int | float | None)
+    return value if is_plain else getattr(value, "__name__", type(value).__name__)
 
 
 def _defaults(available: Collection[str]) -> list[str]:

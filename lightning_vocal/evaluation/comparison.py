@@ -13,10 +13,10 @@ from rich.progress import track
 
 from lightning_vocal.audio import F0_RANGE, Tracker
 from lightning_vocal.errors import UsageError, require, require_count
-from lightning_vocal.evaluation.choices import Settings, choose_metrics
+from lightning_vocal.evaluation.choices import Settings, choose_metrics, plain
 from lightning_vocal.evaluation.pairing import Pair, Side, pair_sources
 from lightning_vocal.evaluation.scoring import Scorer
-from lightning_vocal.evaluation.summary import of_one_system, remarks, summarize
+from lightning_vocal.evaluation.summary import of_one_system, summarize_scores
 from lightning_vocal.evaluation.writing import check_folder, write_results
 from lightning_vocal.metrics import ClipMetric, LyricsError, Runner, drawing_options
 
@@ -56,6 +56,7 @@ def compare(
     embedder: str | None = None,
     whisper: str | None = None,
     worst: int = 8,
+    match_loudness: bool = False,
     overwrite: bool = False,
 ) -> Results:
     """Score one system's recordings, or compare several systems on the clips that all of them have.
@@ -77,6 +78,7 @@ def compare(
         embedder: Weights for `singer`.
         whisper: The model for `lyrics` and `fad`.
         worst: For a path alone, how many clips the report plays and draws.
+        match_loudness: Remove DC offsets, and bring each clip to its reference's loudness, before scoring.
         overwrite: Replace earlier results in `out`, but never an input or any other file.
 
     Examples:
@@ -108,22 +110,23 @@ def compare(
         None if out is None else check_folder(Path(out), overwrite, inputs, len(pairs), len(paths), several)
     )
 
-    scorer = _score(pairs, chosen, sample_rate, torch.device(device))
+    scorer = Scorer(Runner(chosen), sample_rate, torch.device(device), match_loudness)
+    _score(scorer, pairs)
     skipped += scorer.skipped
     if not scorer.scored:
         causes = [f"{entry.name} ({entry.reason}): {entry.detail}" for entry in skipped[::-1][:_CAUSES_SHOWN]]
         raise UsageError("\n  ".join(["No pair could be scored.", *causes]))
-    tracker_name = getattr(tracker, "__name__", type(tracker).__name__) if callable(tracker) else tracker
-    summary = {
+    settings_used = {
         "format_version": FORMAT_VERSION,
         "lightning_vocal": version("lightning-vocal"),
         "reference": sources.get(None),
         "items": items and os.fspath(items),
         **vars(settings),
-        "tracker": tracker_name or "builtin",
+        "tracker": plain(tracker) or "builtin",
         "f0_range": list(f0_range),
-    } | summarize(scorer, paths, expected, skipped)
-    summary["remarks"] = remarks(summary, scorer.scored)
+        "match_loudness": match_loudness,
+    }
+    summary = summarize_scores(settings_used, scorer, paths, expected, skipped)
     columns = dict.fromkeys(
         [*expected, *(key for each in scorer.scored for row in each.rows.values() for key in row)]
     )
@@ -138,12 +141,10 @@ def compare(
     return results
 
 
-def _score(
-    pairs: list[Pair], metrics: list[ClipMetric], sample_rate: int | None, device: torch.device
-) -> Scorer:
-    scorer, console = Scorer(Runner(metrics), sample_rate, device), Console(stderr=True)
-    with scorer.runner.loaded(device) as errors:
-        for place, metric in enumerate(metrics):
+def _score(scorer: Scorer, pairs: list[Pair]) -> None:
+    console = Console(stderr=True)
+    with scorer.runner.loaded(scorer.device) as errors:
+        for place, metric in enumerate(scorer.runner.metrics):
             if place in errors:
                 raise errors[place]
             if isinstance(metric, LyricsError):
@@ -152,4 +153,3 @@ def _score(
         for pair in track(pairs, "Scoring", console=console, transient=True, disable=not console.is_terminal):
             scorer.add(pair)
         scorer.flush()
-    return scorer

@@ -1,4 +1,4 @@
-"""The figures as people read them: one grid for the terminal, the report, Markdown and LaTeX."""
+"""The figures as people read them: one grid for the terminal, the report, Markdown and `latex.py`."""
 
 import re
 from collections.abc import Callable
@@ -6,17 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_vocal.evaluation.choices import BASELINE
 from lightning_vocal.evaluation.statistics import LEVEL, Mean
+from lightning_vocal.metrics import ScoreInfo
 
 MEAN_COLUMNS = ("score", "mean", "95% interval", "clips")
+REFERENCE = "(reference)"  # the name of its row
 
 _MISSING = "–"
 _ARROWS = {True: "↑", False: "↓", None: ""}
-_LATEX_COLUMNS = 5  # as many as fit a page's width; more go into further blocks
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}",
-    "↑": r"$\uparrow$", "↓": r"$\downarrow$", "±": r"$\pm$", "–": "--", "\xa0": "~",
-}  # fmt: skip
 
 
 class Cell(NamedTuple):
@@ -26,11 +22,13 @@ class Cell(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A column for each score; a row for each system, then for the reference's scores and for the counts."""
+    """A column for each score that any system has."""
 
-    headings: list[str]
-    rows: list[tuple[str, list[Cell]]]
+    columns: dict[str, ScoreInfo]
+    rows: list[tuple[str, list[Cell]]]  # the systems, and the reference if it has scores of its own
+    footer: list[tuple[str, list[Cell]]]  # the counts of clips, and correlations with listeners
     caption: str  # with {best} and {tied} to be filled in with the marks' names
+    notes: list[str]
 
 
 def number(value: float | str | None) -> str:
@@ -60,87 +58,79 @@ def mean_cells(summary: dict[str, Any]) -> list[list[str]]:
     ]
 
 
+def heading(info: ScoreInfo) -> str:
+    unit = f"({info.unit})" if info.unit else ""
+    return f"{info.heading} " + f"{unit}\xa0{_ARROWS[info.higher_is_better]}".strip()
+
+
 def grid(summary: dict[str, Any]) -> Grid:
     scores = {system: entry["scores"] for system, entry in summary["systems"].items()}
-    first = next(iter(scores.values()))
-    keys = [key for key in first if not (key.endswith(BASELINE) and key.removesuffix(BASELINE) in first)]
-    marks = {key: _marks(summary, key) for key in keys}
+    known = {key: mean for own in scores.values() for key, mean in own.items() if mean["mean"] is not None}
+    columns = {
+        key: ScoreInfo(**info, higher_is_better=summary["higher_is_better"][key])
+        for key, info in summary["columns"].items()
+        if key in known and not (key.endswith(BASELINE) and key.removesuffix(BASELINE) in known)
+    }
+    marks = {key: _marks(summary, key) for key in columns}
     rows = [
-        (system, [_cell(own[key], marks[key].get(system, "")) for key in keys])
+        (
+            system,
+            [_cell(own.get(key), info.digits, marks[key].get(system, "")) for key, info in columns.items()],
+        )
         for system, own in scores.items()
     ]
-    if any(key + BASELINE in first for key in keys):
-        rows.append(("(reference)", [_cell(first.get(key + BASELINE)) for key in keys]))
-    rows.append(("(clips)", [Cell(str(first[key]["count"])) for key in keys]))
+    if any(key + BASELINE in known for key in columns):
+        rows.append(
+            (REFERENCE, [_cell(known.get(key + BASELINE), info.digits) for key, info in columns.items()])
+        )
+    footer = [("(clips)", [Cell(str(known[key]["count"] or _MISSING)) for key in columns])]
+    for name, by_key in summary.get("correlations", {}).items():
+        footer.append((name, [Cell(f"{by_key[key]:.2f}" if key in by_key else _MISSING) for key in columns]))
     units = "clips" if summary["groups"] == summary["clips"] else f"{summary['groups']} groups of clips"
-    caption = (
-        f"Means over the clips that all systems have, ± half the width of a 95% bootstrap interval over "
-        f"{units}. The best is {{best}}. Those that are not significantly worse are {{tied}} (paired t-test "
-        f"with Holm's correction, at {LEVEL:.0%}). A score with no interval is not tested."
-    )
-    return Grid([with_direction(key, summary) for key in keys], rows, caption)
+    caption = "Means over the clips that all systems have. The best is {best}. No difference is tested."
+    if any(known[key]["interval"] for key in columns):
+        caption = (
+            f"Means over the clips that all systems have, ± half the width of a 95% interval from resampling "
+            f"{units}. The best is {{best}}. Those that are not significantly worse are {{tied}} (paired "
+            f"t-test with Holm's correction, at {LEVEL:.0%}). A score with no interval is not tested."
+        )
+    return Grid(columns, rows, footer, caption, summary["notes"])
 
 
 def to_markdown(table: Grid) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$!#:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+        return re.sub(
+            r"[\\`*\[\]<>|&~$!#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
+        )
 
     def shown(cell: Cell) -> str:
         return {"best": "**{}**", "tied": "*{}*", "": "{}"}[cell.mark].format(cell.text) + cell.spread
 
-    lines = [["system", *map(escaped, table.headings)], [":--", *["--:"] * len(table.headings)]]
-    lines += [[escaped(name), *map(shown, cells)] for name, cells in table.rows]
-    caption = table.caption.format(best="in bold", tied="in italics")
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{caption}\n"
+    headings = [escaped(heading(info)) for info in table.columns.values()]
+    lines = [["System", *headings], [":--", *["--:"] * len(headings)]]
+    lines += [[escaped(name), *map(shown, cells)] for name, cells in table.rows + table.footer]
+    paragraphs = [table.caption.format(best="in bold", tied="in italics"), *map(escaped, table.notes)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "".join(
+        f"\n{each}\n" for each in paragraphs
+    )
 
 
-def to_latex(table: Grid) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(char, char if char.isprintable() else " ") for char in text)
-
-    def shown(cell: Cell) -> str:
-        form = {"best": r"\textbf{%s}", "tied": r"\underline{%s}", "": "%s"}[cell.mark]
-        return form % escaped(cell.text).replace("-", "$-$", cell.text.startswith("-")) + escaped(cell.spread)
-
-    blocks = []
-    for start in range(0, len(table.headings), _LATEX_COLUMNS):
-        columns = slice(start, start + _LATEX_COLUMNS)
-        rows = [" & ".join(["System", *map(escaped, table.headings[columns])]) + r" \\", r"\midrule"]
-        rows += [
-            " & ".join([escaped(name), *map(shown, cells[columns])]) + r" \\" for name, cells in table.rows
-        ]
-        rows.insert(-1, r"\midrule")
-        begin = r"\begin{tabular}{l" + "r" * len(table.headings[columns]) + "}"
-        blocks.append("\n".join([begin, r"\toprule", *rows, r"\bottomrule", r"\end{tabular}"]))
-    caption = escaped(table.caption.format(best="in bold", tied="underlined"))
-    head = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table*}",
-        r"\centering\footnotesize",
-        rf"\caption{{{caption}}}",
-    ]
-    return "\n".join([*head, "\n\n\\medskip\n".join(blocks), r"\end{table*}", ""])
-
-
-def _cell(mean: Mean | None, mark: Any = "") -> Cell:
-    if mean is None:
+def _cell(mean: Mean | None, digits: int, mark: Any = "") -> Cell:
+    if mean is None or mean["mean"] is None:
         return Cell(_MISSING)
-    bounds = mean["interval"]
-    return Cell(number(mean["mean"]), f" ± {number((bounds[1] - bounds[0]) / 2)}" if bounds else "", mark)
+    spread = f" ± {(bounds[1] - bounds[0]) / 2:.{digits}f}" if (bounds := mean["interval"]) else ""
+    return Cell(f"{mean['mean']:z.{digits}f}", spread, mark)
 
 
 def _marks(summary: dict[str, Any], key: str) -> dict[str, str]:
+    """The best systems, and those that a test could not tell from them. No test is no tie."""
     higher = summary["higher_is_better"][key]
-    means = {system: entry["scores"][key]["mean"] for system, entry in summary["systems"].items()}
-    if higher is None or None in means.values() or len(means) < 2:
+    means = {system: entry["scores"].get(key, {}).get("mean") for system, entry in summary["systems"].items()}
+    if higher is None or len(found := [mean for mean in means.values() if mean is not None]) < 2:
         return {}
-    top = (max if higher else min)(means.values())
-    best, marks = [system for system, mean in means.items() if mean == top], dict[str, str]()
+    best = [system for system, mean in means.items() if mean == (max if higher else min)(found)]
+    marks = dict[str, str]()
     for pair in summary["pairs"]:
-        if (
-            pair["score"] == key
-            and best[0] in (pair["a"], pair["b"])
-            and (pair["p"] is None or pair["p"] >= LEVEL)
-        ):
+        if pair["score"] == key and best[0] in (pair["a"], pair["b"]) and (pair["p"] or 0) >= LEVEL:
             marks |= {pair["a"]: "tied", pair["b"]: "tied"}
     return marks | dict.fromkeys(best, "best")

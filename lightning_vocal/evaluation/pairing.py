@@ -27,6 +27,7 @@ MAX_MINUTES = 30  # the metrics hold a whole clip, and need about 90 MB for each
 SILENCE = 1e-4  # peak to peak; a 16-bit file's dither stays below it
 
 Side = str | None  # a system's name, or None for what all systems share: the reference and the items
+Sounds = dict[Side, tuple[Tensor, int]]  # waveforms and their rates
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,16 +91,19 @@ def _faults(name: str, found: dict[Side, list[Recording]], sources: Mapping[Side
     ]
 
 
-def read_pair(
-    pair: Pair, sample_rate: int | None, device: torch.device | str = "cpu"
+def read_sounds(pair: Pair, seconds: int | None = None) -> Sounds | list[Skipped]:
+    """Each side's recording, or its first `seconds`, at its own rate."""
+    sounds = {side: _read(recording, side, seconds) for side, recording in pair.recordings.items()}
+    faults = [sound for sound in sounds.values() if isinstance(sound, Skipped)]
+    return faults or {side: sound for side, sound in sounds.items() if not isinstance(sound, Skipped)}
+
+
+def as_clips(
+    pair: Pair, sounds: Sounds, sample_rate: int | None, device: torch.device | str = "cpu"
 ) -> dict[str, Clip] | list[Skipped]:
     """Each system's clip at `sample_rate`, or else at the lowest rate, whose band all of the files have."""
-    sounds = {side: _read(recording, side) for side, recording in pair.recordings.items()}
-    if faults := [sound for sound in sounds.values() if isinstance(sound, Skipped)]:
-        return faults
-    heard = {side: sound for side, sound in sounds.items() if not isinstance(sound, Skipped)}
-    rate, item = sample_rate or min(own for _, own in heard.values()), pair.item
-    audio = {side: resample(waveform, own, rate).to(device) for side, (waveform, own) in heard.items()}
+    rate, item = sample_rate or min(own for _, own in sounds.values()), pair.item
+    audio = {side: resample(waveform, own, rate).to(device) for side, (waveform, own) in sounds.items()}
     try:
         prompt = load_audio(item.prompt, rate)[0].to(device) if item.prompt else None
     except (UsageError, OSError) as error:
@@ -112,7 +116,7 @@ def read_pair(
     }
 
 
-def _read(recording: Recording, side: Side) -> tuple[Tensor, int] | Skipped:
+def _read(recording: Recording, side: Side, seconds: int | None) -> tuple[Tensor, int] | Skipped:
     def skip(reason: str, detail: str) -> Skipped:
         return Skipped(recording.name, reason, detail, side)
 
@@ -128,6 +132,7 @@ def _read(recording: Recording, side: Side) -> tuple[Tensor, int] | Skipped:
         if not is_users_to_mend(error):
             raise
         return skip("unreadable", explain(error))
+    audio = audio[: seconds and seconds * reader.sample_rate]
     if len(audio) < MIN_SECONDS * reader.sample_rate:
         return skip("short", f"{recording} lasts less than {MIN_SECONDS} s")
     if audio.max() - audio.min() < SILENCE:

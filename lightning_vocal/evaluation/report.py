@@ -12,60 +12,66 @@ from torch import Tensor
 
 from lightning_vocal.audio import Clip, draw
 from lightning_vocal.evaluation import display
-from lightning_vocal.evaluation.pairing import Side
+from lightning_vocal.evaluation.pairing import Side, Sounds
 
 EXCERPT_SECONDS = 30
 
-_PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-_PAGES.globals |= {"display": display, "excerpt_seconds": EXCERPT_SECONDS}
+PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+PAGES.globals |= {"display": display, "excerpt_seconds": EXCERPT_SECONDS}
 
 
 def evaluation_page(
-    summary: dict[str, Any], rows: list[dict[str, Any]], worst: Iterable[Clip], drawing: Mapping[str, Any]
+    summary: dict[str, Any],
+    rows: list[dict[str, Any]],
+    worst: Iterable[tuple[Clip, Sounds]],
+    drawing: Mapping[str, Any],
 ) -> str:
     """The page for one system's summary, its rows of `name` and scores, and the clips to play and draw."""
-    return _PAGES.get_template("evaluate.html").render(
+    return PAGES.get_template("evaluate.html").render(
         summary=summary,
         rows={row["name"]: row for row in rows},
-        worst={clip.name: _shown(clip, drawing) for clip in worst},
+        worst={clip.name: _shown(clip, sounds, drawing) for clip, sounds in worst},
     )
 
 
 def comparison_page(summary: dict[str, Any], clips: list[dict[str, Any]]) -> str:
     """The page for several systems. A clip has its `name`, `lyrics`, and `rows` and `sounds` by side."""
-    return _PAGES.get_template("compare.html").render(
+    return PAGES.get_template("compare.html").render(
         summary=summary, table=display.grid(summary), clips=clips
     )
 
 
-def excerpts(clips: Mapping[str, Clip]) -> dict[Side, bytes]:
-    """The start of each system's clip and of their reference as FLAC, turned down alike if any would clip."""
-    first = next(iter(clips.values()))
-    sounds: dict[Side, Tensor] = {} if first.reference is None else {None: first.reference}
-    sounds |= {system: clip.audio for system, clip in clips.items()}
-    sounds = {side: audio[: EXCERPT_SECONDS * first.sample_rate] for side, audio in sounds.items()}
-    peak = torch.stack([audio.abs().max() for audio in sounds.values()]).max().clamp_min(1)
-    return {side: _flac(audio / peak, first.sample_rate) for side, audio in sounds.items()}
+def excerpts(sounds: Sounds) -> dict[Side, bytes]:
+    """The start of each sound as FLAC, the reference first, and turned down alike if any would clip."""
+    starts = {side: (audio[: EXCERPT_SECONDS * rate], rate) for side, (audio, rate) in sounds.items()}
+    peak = torch.stack([audio.abs().max() for audio, _ in starts.values()]).max().clamp_min(1)
+    return {
+        side: encoded(starts[side][0] / peak, starts[side][1], "FLAC") for side in sorted(starts, key=bool)
+    }
 
 
-def _shown(clip: Clip, drawing: Mapping[str, Any]) -> dict[str, Any]:
+def _shown(clip: Clip, sounds: Sounds, drawing: Mapping[str, Any]) -> dict[str, Any]:
     samples, picture = EXCERPT_SECONDS * clip.sample_rate, io.BytesIO()
     reference = None if clip.reference is None else clip.reference[:samples]
     start = replace(clip, audio=clip.audio[:samples], reference=reference, name=None)
     draw(start, **drawing).savefig(picture, format="webp", dpi=120)
-    sounds = excerpts({"Generated": clip})
+    files = excerpts(sounds)
     return {
-        "sounds": {side or "Reference": _data_url("audio/flac", sounds[side]) for side in reversed(sounds)},
+        "sounds": {
+            "Generated" if side else "Reference": _data_url("audio/flac", files[side])
+            for side in reversed(files)
+        },
         "picture": _data_url("image/webp", picture.getvalue()),
         "is_cut": any(len(audio) > samples for audio in (clip.audio, clip.reference) if audio is not None),
     }
 
 
-def _flac(audio: Tensor, sample_rate: int) -> bytes:
+def encoded(audio: Tensor, sample_rate: int, kind: str) -> bytes:
+    """The content of a 16-bit "FLAC" or "WAV" file."""
     import soundfile
 
     file = io.BytesIO()
-    soundfile.write(file, audio.numpy(), sample_rate, format="FLAC", subtype="PCM_16")
+    soundfile.write(file, audio.numpy(), sample_rate, format=kind, subtype="PCM_16")
     return file.getvalue()
 
 

@@ -1,21 +1,26 @@
 """Scoring all systems together, a batch of clips at a time, so that each reference is analysed once."""
 
+import hashlib
 import math
 import warnings
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import UsageError, explain, is_users_to_mend
-from lightning_vocal.evaluation.pairing import Pair, Skipped, read_pair
+from lightning_vocal.evaluation.loudness import loudness, matched
+from lightning_vocal.evaluation.pairing import Pair, Skipped, Sounds, as_clips, read_sounds
 from lightning_vocal.metrics import (
     ClipMetric,
     Failure,
     LengthWarning,
+    OffsetWarning,
     Runner,
     Scores,
+    Weighted,
+    dc_offset,
     forget_references,
     lengths_differ,
 )
@@ -28,7 +33,7 @@ Row = dict[str, float | str]
 class Scored(NamedTuple):
     pair: Pair
     rows: dict[str, Row]  # by system
-    sample_rate: int
+    details: dict[str, dict[str, Any]]  # by system: how the clip was scored, as summary.json has it
     unequal: list[str]  # the systems whose length is too far from the reference's for a frame-wise score
 
 
@@ -45,15 +50,17 @@ class Scorer:
     runner: Runner
     sample_rate: int | None
     device: torch.device
+    match_loudness: bool = False
     scored: list[Scored] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     origins: dict[str, ClipMetric] = field(default_factory=dict)
     _batch: dict[Pair, dict[str, Clip]] = field(default_factory=dict)
+    _details: dict[Pair, dict[str, dict[str, Any]]] = field(default_factory=dict)
     _seconds: float = 0.0
 
     def add(self, pair: Pair) -> None:
         try:
-            clips = read_pair(pair, self.sample_rate, self.device)
+            clips = self._read(pair)
         except Exception as error:
             if not is_users_to_mend(error):
                 raise
@@ -72,6 +79,7 @@ class Scorer:
             return
         sets = {system: [clips[system] for clips in batch.values()] for system in next(iter(batch.values()))}
         with warnings.catch_warnings(action="ignore", category=LengthWarning):  # reported by name instead
+            warnings.simplefilter("ignore", OffsetWarning)
             outcomes = self.runner.score(sets, range(len(self.runner.metrics)))
         for (pair, clips), outcome in zip(batch.items(), outcomes, strict=True):
             if isinstance(outcome, Failure):
@@ -92,18 +100,52 @@ class Scorer:
                 values[key] = value
         return values
 
+    def _read(self, pair: Pair) -> dict[str, Clip] | list[Skipped]:
+        if isinstance(sounds := read_sounds(pair), list):
+            return sounds
+        clips = as_clips(
+            pair, matched(sounds) if self.match_loudness else sounds, self.sample_rate, self.device
+        )
+        if isinstance(clips, dict):
+            self._details[pair] = _details(pair, sounds, next(iter(clips.values())))
+        return clips
+
     def _keep(self, pair: Pair, clips: dict[str, Clip], found: list[Scores]) -> None:
         rows: dict[str, Row] = {system: {} for system in clips}
+        details = self._details.pop(pair)
         for system, metric, row in found:
             for key, value in row.items():
                 self._claim(key, metric)
                 if isinstance(value, str) or math.isfinite(value):
                     rows[system][key] = value
+                else:
+                    details[system].setdefault("infinite", []).append(key)
+                if isinstance(value, Weighted):
+                    details[system].setdefault("weights", {})[key] = value.weight
         unequal = [system for system, clip in clips.items() if lengths_differ(clip)]
-        self.scored.append(Scored(pair, rows, next(iter(clips.values())).sample_rate, unequal))
+        self.scored.append(Scored(pair, rows, details, unequal))
 
     def _claim(self, key: str, metric: ClipMetric) -> None:
         other = self.origins.setdefault(key, metric)
         if other is not metric or key in ("name", "system"):
             taken = "the table" if other is metric else type(other).__name__
             raise UsageError(f"{type(metric).__name__} and {taken} both have a column named {key!r}.")
+
+
+def _details(pair: Pair, sounds: Sounds, clip: Clip) -> dict[str, dict[str, Any]]:
+    """For each system, what the clip was scored against, and how its file differs from the reference's."""
+    targets = {
+        "reference": sounds[None][0].numpy().tobytes() if None in sounds else None,
+        "lyrics": clip.lyrics and clip.lyrics.encode(),
+        "notes": None if clip.notes is None else clip.notes.numpy().tobytes(),
+        "prompt": pair.item.prompt and pair.item.prompt.read_bytes(),
+    }
+    shared = {key: hashlib.sha256(value).hexdigest()[:12] for key, value in targets.items() if value}
+    level, offset = (loudness(*sounds[None]), dc_offset(sounds[None][0])) if None in sounds else (0, 0)
+    return {
+        side: {"group": pair.item.group, "sample_rate": clip.sample_rate, "file_rate": rate, **shared}
+        | {"level_db": round(loudness(audio, rate) - level, 2), "offset": round(dc_offset(audio) - offset, 6)}
+        | ({"reference_rate": sounds[None][1]} if None in sounds else {})
+        for side, (audio, rate) in sounds.items()
+        if side is not None
+    }

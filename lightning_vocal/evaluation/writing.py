@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lightning_vocal.audio import Clip
-from lightning_vocal.csv_writing import csv_text
-from lightning_vocal.evaluation.display import grid, to_latex, to_markdown
-from lightning_vocal.evaluation.pairing import read_pair
+from lightning_vocal.csv_writing import csv_files
+from lightning_vocal.evaluation.display import grid, to_markdown
+from lightning_vocal.evaluation.latex import to_latex
+from lightning_vocal.evaluation.loudness import matched
+from lightning_vocal.evaluation.pairing import Sounds, as_clips, read_sounds
 from lightning_vocal.evaluation.report import comparison_page, evaluation_page, excerpts
 from lightning_vocal.evaluation.scoring import Scored
 from lightning_vocal.evaluation.statistics import worst_first
@@ -21,7 +21,7 @@ def check_folder(
 ) -> Outputs:
     """The folder's record, once it is known that the results would replace nothing else."""
     outputs = Outputs(out, "compare" if several else "evaluate", overwrite=overwrite, inputs=inputs)
-    names = ["summary.json", "scores.csv", "report.html"]
+    names = ["summary.json", "scores.csv", "scores_excel.csv", "report.html"]
     if several:
         names += ["table.md", "table.tex"]
         names += [_sound_path(clip, side) for clip in range(clips) for side in range(systems + 1)]
@@ -37,18 +37,28 @@ def write_results(
     worst: int,
     drawing: Mapping[str, Any],
 ) -> None:
-    """Write the results, and delete what is left of earlier ones."""
-    stale = set(outputs.earlier())
-    shown = (
-        _of_several(summary, scored)
-        if "systems" in summary
-        else _of_one(summary, rows, scored, worst, drawing)
-    )
-    data = {"summary.json": json.dumps(summary, indent=2) + "\n", "scores.csv": csv_text(rows)}
-    for name, content in chain(data.items(), shown):
+    """Write the results in place of earlier ones."""
+    clear(outputs)
+    outputs.write(outputs.folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+    for path, text in csv_files(outputs.folder / "scores.csv", rows).items():
+        outputs.write(path, text)
+    several = "systems" in summary
+    for name, content in (
+        _of_several(summary, scored) if several else _of_one(summary, rows, scored, worst, drawing)
+    ):
         outputs.write(outputs.folder / name, content)
-        stale.discard(outputs.folder / name)
-    outputs.remove(stale)
+
+
+def clear(outputs: Outputs) -> None:
+    """Delete an earlier run's files, its page first, so that no interruption leaves a mix of two runs."""
+    outputs.remove(
+        sorted(outputs.earlier(), key=lambda path: (path.suffix != ".html", path.suffix != ".csv"))
+    )
+
+
+def tables(summary: dict[str, Any]) -> dict[str, str]:
+    table = grid(summary)
+    return {"table.md": to_markdown(table), "table.tex": to_latex(table)}
 
 
 def _of_one(
@@ -60,17 +70,21 @@ def _of_one(
 ) -> Iterator[tuple[str, str]]:
     by_name = {each.pair.name: each for each in scored}
     names = worst_first({row["name"]: row for row in rows}, summary["higher_is_better"])[:worst]
-    clips = (clip for _, clips in _read_again([by_name[name] for name in names]) for clip in clips.values())
+    clips = (
+        (clip, sounds)
+        for each, sounds in _read_again(summary, [by_name[name] for name in names])
+        if isinstance(read := as_clips(each.pair, sounds, each.details["generated"]["sample_rate"]), dict)
+        for clip in read.values()
+    )
     yield "report.html", evaluation_page(summary, rows, clips, drawing)
 
 
 def _of_several(summary: dict[str, Any], scored: list[Scored]) -> Iterator[tuple[str, str | bytes]]:
-    table, shown = grid(summary), []
-    yield "table.md", to_markdown(table)
-    yield "table.tex", to_latex(table)
-    for number, (each, clips) in enumerate(_read_again(scored)):
+    yield from tables(summary).items()
+    shown = []
+    for number, (each, heard) in enumerate(_read_again(summary, scored)):
         sounds = {}
-        for place, (side, sound) in enumerate(excerpts(clips).items()):
+        for place, (side, sound) in enumerate(excerpts(heard).items()):
             sounds[side] = _sound_path(number, place)
             yield sounds[side], sound
         shown.append(
@@ -83,7 +97,7 @@ def _sound_path(clip: int, side: int) -> str:
     return f"report_audio/{clip + 1}-{side + 1}.flac"
 
 
-def _read_again(scored: list[Scored]) -> Iterator[tuple[Scored, dict[str, Clip]]]:
+def _read_again(summary: dict[str, Any], scored: list[Scored]) -> Iterator[tuple[Scored, Sounds]]:
     for each in scored:
-        if isinstance(clips := read_pair(each.pair, each.sample_rate), dict):
-            yield each, clips
+        if isinstance(sounds := read_sounds(each.pair), dict):
+            yield each, matched(sounds) if summary["match_loudness"] else sounds

@@ -1,7 +1,7 @@
 """Scores for generated singing."""
 
 from lightning_vocal.metrics.aesthetics import Aesthetics
-from lightning_vocal.metrics.base import ClipMetric, Row, Weighted, numbers
+from lightning_vocal.metrics.base import ClipMetric, Row, ScoreInfo, Weighted, numbers
 from lightning_vocal.metrics.cache import forget_references
 from lightning_vocal.metrics.duration import Duration
 from lightning_vocal.metrics.frechet import FrechetDistance
@@ -15,7 +15,14 @@ from lightning_vocal.metrics.runner import Failure, Runner, Scores, States
 from lightning_vocal.metrics.score import ScoreAccuracy
 from lightning_vocal.metrics.spectral import MelDistance, MultiResolutionSTFT
 from lightning_vocal.metrics.voice import SingerSimilarity, VoiceActivity
-from lightning_vocal.metrics.waveforms import MAX_TRIM_SECONDS, LengthWarning, lengths_differ
+from lightning_vocal.metrics.waveforms import (
+    MAX_OFFSET,
+    MAX_TRIM_SECONDS,
+    LengthWarning,
+    OffsetWarning,
+    dc_offset,
+    lengths_differ,
+)
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE
 
 __all__ = [
@@ -33,6 +40,7 @@ __all__ = [
     "Periodicity",
     "PitchAccuracy",
     "ScoreAccuracy",
+    "ScoreInfo",
     "SingerSimilarity",
     "VoiceActivity",
     "Weighted",

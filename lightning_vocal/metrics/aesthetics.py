@@ -3,13 +3,14 @@
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_vocal.errors import UsageError, import_extra
+from lightning_vocal.metrics.base import ScoreInfo
 from lightning_vocal.metrics.models import NoReference
 
 _SOURCE, _REVISION = "facebook/audiobox-aesthetics", "9b1dd8e5df9af7216e836a98974fe3b82c56ded6"
@@ -28,9 +29,17 @@ class Aesthetics(NoReference):
             `model.safetensors`. It is read when the metric loads.
     """
 
+    score_info: ClassVar = {
+        "aesthetics_ce": ScoreInfo("Enjoyment", True, digits=2),
+        "aesthetics_cu": ScoreInfo("Usefulness", True, digits=2),
+        "aesthetics_pc": ScoreInfo("Complexity", None, digits=2),
+        "aesthetics_pq": ScoreInfo("Production quality", True, digits=2),
+    }
+
     def __init__(self, source: str | Path = _SOURCE, **kwargs: Any) -> None:
         import_extra("audiobox_aesthetics", "aesthetics")
         super().__init__(partial(_Predictor, str(source)), _RATE, "aesthetics", **kwargs)
+        self.source = source
 
 
 class _Predictor(nn.Module):

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,12 +34,31 @@ class Weighted(float):
         return self
 
 
+class ScoreInfo(NamedTuple):
+    """How a table of results shows a score.
+
+    Attributes:
+        heading: Its column's heading.
+        higher_is_better: Which way it is ranked; None for neither.
+        unit: Such as "dB".
+        digits: How many follow the decimal point.
+    """
+
+    heading: str
+    higher_is_better: bool | None = None
+    unit: str = ""
+    digits: int = 3
+
+
 class ClipMetric(Metric):
     """Scores clips one by one, and as a `torchmetrics.Metric` averages the scores.
 
     A subclass writes `score`. For a score of the whole set it writes `update` and `compute` as well or
     instead, and keeps what they share in states that `add_state` has registered. If it needs a model it
     builds it in `load` and drops it in `unload`, which `SVSValidation` calls around each audio pass.
+
+    Attributes:
+        score_info: A `ScoreInfo` for each score's name. One without is ranked by `higher_is_better`.
 
     Examples:
         >>> class Peak(ClipMetric):
@@ -49,6 +68,7 @@ class ClipMetric(Metric):
         0.5
     """
 
+    score_info: ClassVar[Mapping[str, ScoreInfo]] = {}
     is_differentiable = False
     full_state_update = False
     _totals: Tensor

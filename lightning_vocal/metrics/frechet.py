@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import HookError
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache, Sound
 from lightning_vocal.metrics.models import ModelMetric
 from lightning_vocal.metrics.waveforms import in_full_precision
@@ -34,6 +34,8 @@ class FrechetDistance(ModelMetric):
             the `lyrics` extra; or any `embedder(audio, sample_rate)` that maps `(samples,)` to
             `(frames, dimensions)`. Of a `Module`, a copy is moved to the device and put in eval mode.
     """
+
+    score_info: ClassVar = {"fad": ScoreInfo("FAD", False)}
 
     higher_is_better = False
     embedder: str | Path | Embed

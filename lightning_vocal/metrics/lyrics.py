@@ -2,20 +2,20 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_vocal.audio import Clip
-from lightning_vocal.errors import import_extra
-from lightning_vocal.metrics.base import Row, Weighted
+from lightning_vocal.errors import MissingExtraError, import_extra
+from lightning_vocal.metrics.base import Row, ScoreInfo, Weighted
 from lightning_vocal.metrics.cache import ReferenceCache, Sound
 from lightning_vocal.metrics.models import ModelMetric
-from lightning_vocal.metrics.text import units
+from lightning_vocal.metrics.text import sounds_of, spoken_in, units
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE, Whisper, load_whisper
 
 
@@ -26,6 +26,9 @@ class LyricsError(ModelMetric):
     their total length. Whisper mishears real singers too, so read it beside `lyrics_error_reference`, the
     reference's own rate. A clip without lyrics is compared with its reference's transcript, with a warning.
 
+    For Mandarin, Japanese and Korean, `lyrics_sound_error` counts toneless pinyin, kana or Hangul syllables,
+    so that another spelling of the same sounds is no error. It has a `_reference` too.
+
     The text columns are `transcript`, `transcript_reference`, `language`, and `lyrics_source`, which says
     what the clip was compared with.
 
@@ -33,6 +36,11 @@ class LyricsError(ModelMetric):
         model: A Whisper model that transformers can load: a hub name or a folder.
         language: That of clips which name none. By default it is detected in the reference, or else the clip.
     """
+
+    score_info: ClassVar = {
+        "lyrics_error": ScoreInfo("Lyrics error", False),
+        "lyrics_sound_error": ScoreInfo("Lyrics sound error", False),
+    }
 
     def __init__(
         self, model: str | Path = WHISPER_SOURCE, language: str | None = None, **kwargs: Any
@@ -65,7 +73,7 @@ class LyricsError(ModelMetric):
             for index, clip in chosen.items()
         }
         references = self._transcribe_references(whisper, chosen, languages)
-        languages |= {index: language for index, (language, _) in references.items()}
+        languages |= {index: language or None for index, (language, _) in references.items()}
         sounds = [(clip.audio, clip.sample_rate) for clip in chosen.values()]
         heard = whisper.transcribe(sounds, list(languages.values()))
         rows = {
@@ -109,19 +117,27 @@ def _row(lyrics: str | None, language: str, transcript: str, of_reference: str |
             stacklevel=2,
         )
         lyrics, row["lyrics_source"] = of_reference or "", "reference's transcript"
+    rates = {"lyrics_error": partial(error_rate, lyrics, language=language)}
+    if spoken := spoken_in(lyrics, language):
+        rates["lyrics_sound_error"] = partial(error_rate, lyrics, language=spoken, split=sounds_of)
     for suffix, text in (("", transcript), ("_reference", of_reference)):
         if text is not None:
             row[f"transcript{suffix}"] = text
-            if (rate := error_rate(lyrics, text, language)) is not None:
-                row[f"lyrics_error{suffix}"] = rate
+            row |= {key + suffix: rate for key, of in rates.items() if (rate := of(text)) is not None}
     return row
 
 
-def error_rate(lyrics: str, transcript: str, language: str) -> Weighted | None:
+def error_rate(
+    lyrics: str, transcript: str, language: str, split: Callable[[str, str], list[str]] = units
+) -> Weighted | None:
     """The fewest edits that turn one into the other, over the lyrics' length. None if they hold no word."""
     from rapidfuzz.distance import Levenshtein
 
-    expected, heard = units(lyrics, language), units(transcript, language)
+    try:
+        expected, heard = split(lyrics, language), split(transcript, language)
+    except MissingExtraError as error:  # the extra of an earlier release is enough for lyrics_error
+        warnings.warn(f"lyrics_sound_error is left out. {error}", stacklevel=2)
+        return None
     return (
         Weighted(Levenshtein.distance(expected, heard) / len(expected), len(expected)) if expected else None
     )

@@ -1,17 +1,25 @@
 """Mel-cepstral distortion, on the features that ESPnet takes from SPTK."""
 
 import math
-from typing import Any
+import warnings
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import require_choice
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
+from lightning_vocal.metrics.waveforms import (
+    MAX_OFFSET,
+    Align,
+    Float32Metric,
+    OffsetWarning,
+    common_length,
+    dc_offset,
+)
 
 _ORDER_AND_ALPHA = {
     16000: (23, 0.42),
@@ -35,6 +43,11 @@ class MelCepstralDistortion(Float32Metric):
         align: "dtw" pairs frames so that their distances add up to the least; "none" pairs them by time.
     """
 
+    score_info: ClassVar = {
+        "mcd": ScoreInfo("MCD", False, "dB", 2),
+        "mcd_c0": ScoreInfo("MCD with c0", False, "dB", 2),
+    }
+
     def __init__(self, include_c0: bool = False, align: Align = "dtw", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.include_c0 = include_c0
@@ -51,6 +64,9 @@ class MelCepstralDistortion(Float32Metric):
         frames = min(len(generated), len(reference))
         if frames == 0:
             return {}
+        if abs(dc_offset(clip.audio) - dc_offset(clip.reference)) > MAX_OFFSET:
+            message = f"A clip's DC offset is not its reference's, which raises {name}. Subtract their means."
+            warnings.warn(message, OffsetWarning, stacklevel=2)
         ours, theirs = warping_path(generated, reference) if self.align == "dtw" else (slice(frames),) * 2
         distance = (generated[ours] - reference[theirs]).norm(dim=1)
         return {name: _DECIBELS * distance.mean(dtype=torch.float64).item()}

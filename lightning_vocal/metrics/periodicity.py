@@ -1,14 +1,14 @@
 """Whether a clip is a tone where its reference is a tone, and noise where that is noise."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import F0_RANGE, Clip, PitchTracker, Tracker, fill_unvoiced
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.waveforms import Float32Metric, common_length
 
@@ -36,6 +36,10 @@ class Periodicity(Float32Metric):
         True
     """
 
+    score_info: ClassVar = {
+        "periodicity_error": ScoreInfo("Periodicity error", False),
+        "unvoiced_buzz": ScoreInfo("Unvoiced buzz", False),
+    }
     higher_is_better = False
 
     def __init__(

@@ -1,11 +1,11 @@
 """PESQ, the telephone networks' measure of quality, which vocoder papers report."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import import_extra
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.waveforms import Float32Metric, common_length
 
 _RATE = 16000
@@ -18,6 +18,8 @@ class PESQ(Float32Metric):
     A clip longer than 20 s is scored in equal parts, and gets the mean of those that hold a sound. It needs
     the `pesq` extra.
     """
+
+    score_info: ClassVar = {"pesq": ScoreInfo("PESQ", True, digits=2)}
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

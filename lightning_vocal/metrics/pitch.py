@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from lightning_vocal.audio import F0_RANGE, Clip, MelSpec, PitchTracker, Tracker
 from lightning_vocal.errors import UsageError, require, require_choice
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
 from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
 
 TOLERANCE_CENTS = 50
+_GROSS = 0.2  # of the reference's frequency
 _ENVELOPE_BINS, _ENVELOPE_COEFFICIENTS = 40, 13
 _FLOOR_DB = 45  # below the peak; what is quieter is noise that two recordings do not share
 _LOUD_DB = 30  # below the peak; the average timbre is of the frames above it, so that silence cannot shift it
@@ -50,7 +51,7 @@ class PitchAccuracy(PitchMetric):
     """Compares the pitch of a clip with its reference's, and with `Clip.notes`.
 
     The scores are `pitch_accuracy`, `chroma_accuracy`, `f0_rmse_cents`, `log_f0_rmse`, `f0_correlation`,
-    `semitone_accuracy`, `voicing_error` and `note_accuracy`.
+    `semitone_accuracy`, `voicing_error`, `gross_pitch_error`, `f0_frame_error` and `note_accuracy`.
 
     Args:
         tracker: "builtin" (the default), "swift-f0", or any `tracker(audio, sample_rate)` that maps
@@ -66,6 +67,19 @@ class PitchAccuracy(PitchMetric):
         >>> round(scores["pitch_accuracy"]), round(scores["chroma_accuracy"])
         (0, 1)
     """
+
+    score_info: ClassVar = {
+        "pitch_accuracy": ScoreInfo("Pitch accuracy", True),
+        "f0_rmse_cents": ScoreInfo("F0 RMSE", False, "cents", 1),
+        "log_f0_rmse": ScoreInfo("Log-F0 RMSE", False),
+        "f0_correlation": ScoreInfo("F0 corr.", True),
+        "semitone_accuracy": ScoreInfo("Semitone accuracy", True),
+        "voicing_error": ScoreInfo("V/UV error", False),
+        "chroma_accuracy": ScoreInfo("Chroma accuracy", True),
+        "gross_pitch_error": ScoreInfo("GPE", False),
+        "f0_frame_error": ScoreInfo("FFE", False),
+        "note_accuracy": ScoreInfo("Note accuracy", True),
+    }
 
     def __init__(
         self,
@@ -140,6 +154,7 @@ def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, float
     voiced, target_voiced = f0 > 0, target > 0
     both = voiced & target_voiced
     cents = 1200 * (f0[both] / target[both]).log2()
+    gross = both & ((f0 - target).abs() > _GROSS * target)
     scores = {}
     if target_voiced.any():
         within_octave = (cents + 600) % 1200 - 600
@@ -148,11 +163,13 @@ def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, float
     if both.any():
         scores["f0_rmse_cents"] = cents.square().mean().sqrt()
         scores["log_f0_rmse"] = scores["f0_rmse_cents"] * math.log(2) / 1200
+        scores["gross_pitch_error"] = gross[both].double().mean()
         if all(track[both].max() > track[both].min() for track in (f0, target)):
             scores["f0_correlation"] = torch.stack([f0[both], target[both]]).corrcoef()[0, 1]
     # An unvoiced frame is MIDI note minus infinity, so it matches only another unvoiced frame.
     scores["semitone_accuracy"] = (to_midi(f0).round() == to_midi(target).round()).double().mean()
     scores["voicing_error"] = (voiced != target_voiced).double().mean()
+    scores["f0_frame_error"] = (gross | (voiced != target_voiced)).double().mean()
     return {name: value.item() for name, value in scores.items()}
 
 

@@ -1,11 +1,13 @@
 """How well a clip follows its written score, in whatever timing it chose."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from lightning_vocal.audio import F0_RANGE, Clip, PitchTracker, Tracker
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
+from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.note_alignment import align_notes
 from lightning_vocal.metrics.pitch import TOLERANCE_CENTS, PitchMetric, to_midi
 
@@ -16,6 +18,8 @@ class ScoreAccuracy(PitchMetric):
     `score_pitch` is the share of notes that are at least half voiced, with a median pitch within 50 cents.
     `score_rhythm` is the mean intersection over union of the notes' sung and written times, once the clip's
     start and tempo are taken out. `key_offset` is the median of sung minus written pitch, in semitones.
+    A real singer gets less than 1, so a reference is scored too, as `score_pitch_reference` and
+    `score_rhythm_reference`.
 
     Args:
         any_key: Take `key_offset` out before counting `score_pitch`, for a model that may choose its key.
@@ -24,6 +28,12 @@ class ScoreAccuracy(PitchMetric):
         hop_seconds: The time between the tracker's frames.
         f0_range: The lowest and highest pitch that a named tracker looks for, in Hz.
     """
+
+    score_info: ClassVar = {
+        "score_pitch": ScoreInfo("Score pitch", True),
+        "score_rhythm": ScoreInfo("Score rhythm", True),
+        "key_offset": ScoreInfo("Key offset", None, "semitones", 2),
+    }
 
     def __init__(
         self,
@@ -36,13 +46,24 @@ class ScoreAccuracy(PitchMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(PitchTracker(tracker, f0_range), hop_seconds, semitones, **kwargs)
-        self.any_key = any_key
+        self.any_key, self._references = any_key, ReferenceCache()
 
     def _score(self, clip: Clip) -> Row:
         if clip.notes is None or not len(notes := self._target_notes(clip.notes)):
             return {}
-        f0 = self._tracker(clip.audio, clip.sample_rate, self.hop_seconds).cpu().double()
+        f0 = self._track(clip.audio, clip.sample_rate).cpu().double()
         self._tracker.warn_at_range_edge(f0, clip.name or "a clip")
+        scores = self._against(f0, notes)
+        if clip.reference is not None:
+            f0 = self._references.get(self._track, clip.reference, clip.sample_rate).cpu().double()
+            real = self._against(f0 * 2 ** (self.semitones / 12), notes)
+            scores |= {f"{key}_reference": real[key] for key in ("score_pitch", "score_rhythm")}
+        return scores
+
+    def _track(self, audio: Tensor, sample_rate: int) -> Tensor:
+        return self._tracker(audio, sample_rate, self.hop_seconds)
+
+    def _against(self, f0: Tensor, notes: Tensor) -> dict[str, float]:
         midi = to_midi(f0.where(f0 > 0, np.nan)).numpy()
         written = notes[notes[:, 0].argsort(stable=True)].numpy()
         spans = align_notes(midi, written, self.hop_seconds)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_vocal.audio import Clip, MelSpec, resample
 from lightning_vocal.errors import require_choice
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
 from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
@@ -33,6 +33,8 @@ class MelDistance(Float32Metric):
             By default 128 bins from 40 Hz to at most 16 kHz, at each clip's own rate.
         align: "none" pairs frames by time; "dtw" by the least distance, so clips of any length are scored.
     """
+
+    score_info: ClassVar = {"mel_l1": ScoreInfo("Mel L1", False)}
 
     def __init__(self, mel_spec: MelSpec | None = None, align: Align = "none", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -59,6 +61,8 @@ class MelDistance(Float32Metric):
 
 class MultiResolutionSTFT(Float32Metric):
     """`mstft`: spectral convergence plus log-magnitude distance, at auraloss's three resolutions."""
+
+    score_info: ClassVar = {"mstft": ScoreInfo("M-STFT", False)}
 
     def _score(self, clip: Clip) -> Row:
         samples = common_length(clip, "mstft")

@@ -1,7 +1,7 @@
 """Where a voice sings and whose it is, from the voice detector and the embedding model."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from lightning_vocal.inference import (
     Segmenter,
     window_starts,
 )
-from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.models import ModelMetric
 from lightning_vocal.metrics.waveforms import common_length
@@ -60,6 +60,11 @@ class VoiceActivity(_VoiceMetric):
         f0_range: The lowest and highest pitch to look for, in Hz.
     """
 
+    score_info: ClassVar = {
+        "voice_agreement": ScoreInfo("Voice agreement", True),
+        "overlap_share": ScoreInfo("Overlap share", False),
+    }
+
     def __init__(
         self,
         weights: str | Path = SEGMENTER_SOURCE,
@@ -99,6 +104,8 @@ class SingerSimilarity(_VoiceMetric):
         tracker: As for `Segmenter.activity`.
         f0_range: The lowest and highest pitch to look for, in Hz.
     """
+
+    score_info: ClassVar = {"singer_similarity": ScoreInfo("Singer similarity", True)}
 
     def __init__(
         self,

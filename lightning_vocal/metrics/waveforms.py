@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import UsageError
@@ -15,10 +16,16 @@ from lightning_vocal.metrics.base import ClipMetric, Row, has_float64
 Align = Literal["dtw", "none"]
 
 MAX_TRIM_SECONDS = 0.1
+MAX_OFFSET = 1e-4  # -80 dBFS
+_OFFSET_FRAME = 2048
 
 
 class LengthWarning(UserWarning):
     """A clip and its reference differ too much in length to be compared frame by frame."""
+
+
+class OffsetWarning(UserWarning):
+    """A clip and its reference differ by a constant, which nobody hears but a spectral score counts."""
 
 
 class Float32Metric(ClipMetric):
@@ -53,6 +60,13 @@ def _prepared(clip: Clip) -> Clip:
                 raise UsageError(f"The {field} of {clip.name or 'a clip'} holds NaN or infinity.")
             waveforms[field] = waveform.detach().to(device, torch.float32)
     return replace(clip, **waveforms)
+
+
+def dc_offset(audio: Tensor) -> float:
+    """The waveform's constant part: the median of its frames' windowed means, which no onset moves."""
+    width = min(len(audio), _OFFSET_FRAME)
+    window = torch.hann_window(width + 2, periodic=False, dtype=audio.dtype, device=audio.device)[1:-1]
+    return ((audio.unfold(0, width, (width + 1) // 2) @ window).median() / window.sum()).item()
 
 
 def lengths_differ(clip: Clip) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import resample
@@ -20,6 +21,9 @@ _FRAME = 320  # samples in a frame of the encoder
 _WINDOW = 30 * _RATE
 _CUT_FROM, _SHORTEST_END, _PAUSE = 20 * _RATE, 2 * _RATE, _RATE // 5
 _BATCH_WINDOWS = 8
+_STEP = _RATE // 10  # silence is found in steps of this length
+_SILENT, _SILENT_SHARE = 1e-3, 0.01  # a clip below -60 dBFS, and a step 40 dB below the clip's loudest
+_LONGEST_REST, _MARGIN = 20, 5  # in steps
 _BASE_TOKENS, _TOKENS_A_SECOND = 10, 15  # more than rap needs; on a held vowel Whisper would never stop
 
 _LOADED: WeakValueDictionary[tuple[str, torch.device], "Whisper"] = WeakValueDictionary()
@@ -67,10 +71,14 @@ class Whisper:
         return [torch.cat(frames) for frames in parts]
 
     def transcribe(self, sounds: Sequence[Sound], languages: Sequence[str | None]) -> list[tuple[str, str]]:
-        """Each sound's language and text. A language that is None is detected in the sound's first window."""
+        """Each sound's language and text. A language that is None is detected in the sound's first window.
+
+        Whisper invents words for silence, so that is cut out first. A silent sound has no text or language.
+        """
+        sounds = [(without_silence(resample(audio.cpu(), rate, _RATE)), _RATE) for audio, rate in sounds]
         codes = dict(enumerate(languages))
         texts: list[list[str]] = [[] for _ in sounds]
-        for owners, samples, encoded in self._encode(sounds):
+        for owners, samples, encoded in self._encode(sounds, skip_empty=True):
             if any(codes[owner] is None for owner in owners):
                 for owner, heard in zip(owners, self._detect(encoded), strict=True):
                     codes[owner] = codes[owner] or heard
@@ -82,14 +90,17 @@ class Whisper:
                         row, skip_special_tokens=True, clean_up_tokenization_spaces=False
                     ).strip()
                 )
-        return [(str(codes[owner]), " ".join(filter(None, parts))) for owner, parts in enumerate(texts)]
+        return [(codes[owner] or "", " ".join(filter(None, parts))) for owner, parts in enumerate(texts)]
 
-    def _encode(self, sounds: Sequence[Sound]) -> Iterator[tuple[Sequence[int], list[int], Tensor]]:
+    def _encode(
+        self, sounds: Sequence[Sound], skip_empty: bool = False
+    ) -> Iterator[tuple[Sequence[int], list[int], Tensor]]:
         """Yield batches of windows: whose they are, their lengths, and `(windows, frames, features)`."""
         windows = [
             (owner, window)
             for owner, (audio, rate) in enumerate(sounds)
             for window in cut_at_pauses(resample(audio.cpu(), rate, _RATE))
+            if len(window) or not skip_empty
         ]
         for first in range(0, len(windows), _BATCH_WINDOWS):
             owners, batch = zip(*windows[first : first + _BATCH_WINDOWS], strict=True)
@@ -139,6 +150,20 @@ class Whisper:
             for index in running:
                 rows[index].append(latest[index])
         return rows
+
+
+def without_silence(audio: Tensor) -> Tensor:
+    """16 kHz audio in which a silence of more than 2 s keeps only the half second next to a sound."""
+    if len(audio) < _STEP:
+        return audio[:0]
+    levels = audio.unfold(0, _STEP, _STEP).std(1)
+    if levels.max() < _SILENT:
+        return audio[:0]
+    silent = levels < _SILENT_SHARE * levels.max()
+    lengths = silent.unique_consecutive(return_counts=True)[1]
+    near_sound = F.max_pool1d((~silent).float()[None], 2 * _MARGIN + 1, 1, _MARGIN)[0] > 0
+    kept = near_sound | (lengths <= _LONGEST_REST).repeat_interleave(lengths)
+    return audio[torch.cat([kept, kept[-1:]]).repeat_interleave(_STEP)[: len(audio)]]
 
 
 def cut_at_pauses(audio: Tensor) -> Iterator[Tensor]:

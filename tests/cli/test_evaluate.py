@@ -26,7 +26,7 @@ def write(files, rate=RATE):
 
 def evaluate(*options, sources=("generated", "reference")):
     main(["evaluate", *sources, "--out", "out", "--worst", "0", "--device", "cpu", *options])
-    with Path("out/scores.csv").open(encoding="utf-8-sig", newline="") as file:
+    with Path("out/scores.csv").open(encoding="utf-8", newline="") as file:
         return {row.pop("name"): row for row in csv.DictReader(file)}, json.loads(
             Path("out/summary.json").read_text()
         )
@@ -54,7 +54,9 @@ def test_scores_every_pair_with_the_default_metrics(capsys):
         assert min(values) - 1e-9 <= mean["interval"][0] <= mean["interval"][1] <= max(values) + 1e-9
     shown = " ".join(capsys.readouterr().out.split())
     assert f"{summary['scores']['mcd']['mean']:.3f}" in shown
-    assert "3 scored, 0 skipped" in shown and "their references (1: c)" in shown
+    assert (
+        "3 scored, 0 skipped" in shown and "off the reference's, on 1 of 3 clips" in shown and "(c)" in shown
+    )
 
 
 def test_what_cannot_be_scored_is_listed_and_the_rest_is_scored(capsys):
@@ -126,8 +128,10 @@ def test_names_stay_text_in_the_table_and_the_terminal(capsys):
         ".lightning-vocal.jsonl",
         "report.html",
         "scores.csv",
+        "scores_excel.csv",
         "summary.json",
     ]
+    assert Path("out/scores_excel.csv").read_bytes() == b"\xef\xbb\xbf" + Path("out/scores.csv").read_bytes()
 
 
 def test_an_earlier_run_is_kept_unless_asked():

@@ -117,5 +117,5 @@ def test_a_comparison_plays_each_clip_from_every_system_side_by_side(browser):
         players = card.locator("audio").all()
         assert [each.evaluate("async p => (await p.play(), p.duration)") for each in players] == [0.6, 0.8, 1]
         assert len({each.bounding_box()["y"] for each in players}) == 1
-        assert page.locator("#means .best").all_text_contents() == ["0.200"]
+        assert page.locator("#means .best").all_text_contents() == ["0.20"]
         assert [page.locator(tag).count() for tag in ("img", "i", "b")] == [0, 0, 0]

@@ -66,11 +66,13 @@ def test_the_tables_mark_the_best_and_its_equals_and_keep_names_as_text():
     hostile = r"[a_b] 5% & {x}|*y* \z"
     systems = {"good": "good", hostile: "twin", "=flat": "flat"}
     summary = compare(systems, "real", metrics=["mcd"], out="out").summary
-    good, twin, flat = (f"{own['scores']['mcd']['mean']:.3f}" for own in summary["systems"].values())
+    good, twin, flat = (f"{own['scores']['mcd']['mean']:.2f}" for own in summary["systems"].values())
     best, tied = sorted([good, twin], key=float)
     markdown, latex = Path("out/table.md").read_text("utf-8"), Path("out/table.tex").read_text("ascii")
-    assert all(cell in markdown for cell in (f"| **{best}** ±", f"| *{tied}* ±", f"| {flat} ±", "| mcd ↓ |"))
-    assert all(cell in latex for cell in (rf"\textbf{{{best}}}", rf"\underline{{{tied}}}", f"& {flat} "))
+    assert all(
+        cell in markdown for cell in (f"| **{best}** ±", f"| *{tied}* ±", f"| {flat} ±", "| MCD (dB) ↓ |")
+    )
+    assert all(cell in latex for cell in (rf"\textbf{{{best}}}", rf"\underline{{{tied}}}", f"& {flat}$"))
     assert r"| \[a_b\] 5% \& {x}\|\*y\* \\z |" in markdown
     assert r"{[}a\_b{]} 5\% \& \{x\}\textbar{}{*}y{*} \textbackslash{}z &" in latex
     assert "\n'=flat," in Path("out/scores.csv").read_text()

@@ -29,7 +29,7 @@ def test_validation_logs_the_means_that_every_metric_gives_alone(data):
         for metric in every
         for name, mean in metric.clone()(Echo().synthesize(batch)).items()
     }
-    assert len(expected) == 18
+    assert len(expected) == 20
     callback = SVSValidation(metrics=every, on_error="raise")
     trainer = Trainer(accelerator="cpu", precision="bf16-mixed", logger=False, callbacks=[callback])
     (logged,) = trainer.validate(Echo(), DataLoader(batch), verbose=False)

@@ -7,9 +7,9 @@ import torch
 from lightning_vocal import UsageError
 from lightning_vocal.audio import Clip, load_audio
 from lightning_vocal.metrics import LyricsError
-from lightning_vocal.metrics.lyrics import error_rate
+from lightning_vocal.metrics.lyrics import _row, error_rate
 from lightning_vocal.metrics.text import units
-from lightning_vocal.metrics.whisper import cut_at_pauses
+from lightning_vocal.metrics.whisper import cut_at_pauses, without_silence
 from tests.metrics.sounds import sing
 
 BIRTHDAY = "Happy birthday to you, happy birthday to you, happy birthday dear Daniel, happy birthday to you."
@@ -50,6 +50,41 @@ def test_edit_rates_are_jiwers_over_the_whole_set(language, symbols, separator, 
 )
 def test_spelling_that_is_not_sung_does_not_count(language, one, other):
     assert units(one, language) == units(other, language) != []
+
+
+@pytest.mark.parametrize(
+    ("language", "lyrics", "heard", "edits", "length"),
+    [
+        ("zh", "他在银行做事", "她再銀航作是", 0, 6),
+        ("zh", "liang zhi lao hu", "两只老鼠", 1, 4),
+        ("ja", "まめが ほしいか", "豆が欲しいか", 0, 7),
+        ("ja", "きょーわ そらお とぶ", "今日は空を飛べ", 1, 9),
+        ("ko", "나는 너를 사랑해", "나는너를 사랑 해요", 1, 7),
+        ("en", "さくら", "thank you", 3, 3),  # the language was misheard too
+        ("", "两只老虎", "", 4, 4),
+    ],
+)
+def test_another_spelling_of_the_same_sounds_is_no_error(language, lyrics, heard, edits, length):
+    row = _row(lyrics, language, heard, lyrics)
+    assert (row["lyrics_sound_error"], row["lyrics_sound_error"].weight) == (edits / length, length)
+    assert row["lyrics_sound_error_reference"] == 0 and row["lyrics_error"] >= row["lyrics_sound_error"]
+
+
+def test_other_languages_have_no_error_by_sound():
+    assert "lyrics_sound_error" not in _row("la la", "en", "la", None) | _row("你好", "yue", "你好", None)
+
+
+def test_long_silences_are_cut_and_short_rests_are_kept():
+    note, rest, gap = sing([60], 1), 1e-4 * torch.randn(24000), 0.01 + 1e-4 * torch.randn(31 * 16000)
+    phrase = torch.cat([rest, note, rest, note, rest[:777]])
+    assert torch.equal(without_silence(phrase), phrase)
+    kept = torch.cat([gap[-8000:], note, gap[:8000], gap[-8000:], note, gap[:8000]])
+    assert torch.equal(without_silence(torch.cat([gap, note, gap, note, gap])), kept)
+
+
+def test_whisper_invents_no_words_for_silence(metric):
+    (row,) = metric.score([Clip(1e-4 * torch.randn(48000), 16000, lyrics="thank you")])
+    assert (row["transcript"], row["lyrics_error"]) == ("", 1)
 
 
 def test_a_song_is_near_its_own_lyrics_and_far_from_anothers(metric, birthday):

@@ -153,7 +153,9 @@ def test_a_metric_may_take_no_reference_and_give_several_values():
 def test_every_metric_can_be_built_from_a_config_without_loading_anything():
     from jsonargparse import ArgumentParser
 
-    options = {name: {} for name in metrics.__all__ if name not in ("ClipMetric", "Weighted")} | {
+    options = {
+        name: {} for name in metrics.__all__ if name not in ("ClipMetric", "ScoreInfo", "Weighted")
+    } | {
         "MelDistance": {"mel_spec": {"n_mels": 80}},
         "PitchAccuracy": {"tracker": "lightning_vocal.audio.track_pitch", "align": "none"},
         "NoReference": {"factory": f"{__name__}.build_length", "sample_rate": 8000, "name": "mos"},

@@ -31,6 +31,7 @@ def test_the_scores_equal_mir_evals_and_numpys(seed):
     oracle = evaluate(times, target, times, f0)
     names = [[librosa.hz_to_note(hz) if hz else "rest" for hz in track] for track in (f0, target)]
     log_error = np.log(f0[both] / target[both])
+    gross = sum(not 0.8 <= a / b <= 1.2 for a, b in zip(f0, target, strict=True) if a and b)
     assert score_tracks(f0, target) == pytest.approx(
         {
             "pitch_accuracy": oracle["Raw Pitch Accuracy"],
@@ -41,18 +42,31 @@ def test_the_scores_equal_mir_evals_and_numpys(seed):
             "log_f0_rmse": np.sqrt(np.mean(log_error**2)),
             "f0_correlation": np.corrcoef(f0[both], target[both])[0, 1],
             "semitone_accuracy": np.mean(np.equal(*names)),
+            "gross_pitch_error": gross / both.sum(),
+            "f0_frame_error": (gross + sum(bool(a) != bool(b) for a, b in zip(f0, target, strict=True)))
+            / 500,
         },
         rel=1e-9,
     )
 
 
+def test_a_gross_error_is_more_than_a_fifth_of_the_references_frequency():
+    scores = score_tracks([119, 121, 81, 79, 0, 100], [100, 100, 100, 100, 100, 0])
+    assert (scores["gross_pitch_error"], scores["f0_frame_error"]) == pytest.approx((2 / 4, 4 / 6))
+
+
 def test_undefined_scores_are_left_out():
-    assert score_tracks([220, 0], [0, 0]) == {"semitone_accuracy": 0.5, "voicing_error": 0.5}
+    assert score_tracks([220, 0], [0, 0]) == {
+        "semitone_accuracy": 0.5,
+        "voicing_error": 0.5,
+        "f0_frame_error": 0.5,
+    }
     assert score_tracks([0, 0], [220, 0]) == {
         "pitch_accuracy": 0,
         "chroma_accuracy": 0,
         "semitone_accuracy": 0.5,
         "voicing_error": 0.5,
+        "f0_frame_error": 0.5,
     }
     assert "f0_correlation" not in score_tracks([220, 220], [220, 221])
     assert score_tracks([220], None, notes=[(0, 1, 0)]) == score_tracks([220], None, notes=[]) == {}

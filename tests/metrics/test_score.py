@@ -62,3 +62,11 @@ def test_one_wrong_note_moves_no_key_and_a_note_that_is_not_sung_is_a_miss():
 def test_a_note_counts_as_sung_if_half_of_it_is_voiced():
     assert _sung_pitch(np.array([60, 62, np.nan, np.nan])) == 61
     assert np.isnan(_sung_pitch(np.array([60, np.nan, np.nan])))
+
+
+def test_the_reference_is_scored_too_in_the_written_key():
+    clip = Clip(sing([62, 66]), 16000, sing([60, 65]), notes=[(0, 0.3, 60), (0.3, 0.6, 64)])
+    (row,) = ScoreAccuracy(semitones=2).score([clip])
+    (real,) = ScoreAccuracy().score([Clip(clip.reference, 16000, notes=clip.notes)])
+    assert (row["score_pitch"], row["score_pitch_reference"]) == (1, 0.5)
+    assert row["score_rhythm_reference"] == real["score_rhythm"] and "score_pitch_reference" not in real

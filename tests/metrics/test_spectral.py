@@ -95,3 +95,11 @@ def test_mstft_matches_auraloss_at_any_length(samples):
 def test_duration_error_is_absolute_seconds():
     clips = [Clip(torch.zeros(samples), 16000, torch.zeros(16000)) for samples in (0, 12000, 24000)]
     assert [row["duration_error"] for row in Duration().score(clips)] == [1, 0.25, 0.5]
+
+
+def test_mcd_names_a_dc_offset_that_the_reference_lacks(recwarn):
+    audio = sing([45, None])
+    MelCepstralDistortion().score([Clip(audio + 0.003, 16000, sing([47, None]) + 0.003)])
+    assert not recwarn
+    with pytest.warns(UserWarning, match="DC offset"):
+        MelCepstralDistortion().score([Clip(audio + 0.003, 16000, audio)])
