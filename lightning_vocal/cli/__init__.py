@@ -13,9 +13,11 @@ from lightning_vocal.cli.arguments import run_command
 from lightning_vocal.cli.demo import demo
 from lightning_vocal.cli.export import export
 from lightning_vocal.cli.fit import run_trainer
+from lightning_vocal.cli.listen import listen
 from lightning_vocal.cli.messages import plain_messages
 from lightning_vocal.cli.scores import compare, evaluate, score
 from lightning_vocal.cli.segment import segment
+from lightning_vocal.cli.table import table
 from lightning_vocal.cli.vocode import vocode
 
 __all__ = ["main"]
@@ -27,6 +29,8 @@ _COMMANDS = {
     "test": (None, "run the test set on a checkpoint"),
     "evaluate": (evaluate, "score generated recordings against their references, lyrics or notes"),
     "compare": (compare, "compare several systems, and write a table of results"),
+    "listen": (listen, "make a blind listening test as a static site"),
+    "table": (table, "make one table from stored results and listeners' ratings"),
     "segment": (segment, "find the sung phrases in long recordings"),
     "vocode": (vocode, "resynthesize recordings, or mel and f0, with a vocoder"),
     "export": (export, "write a checkpoint's generator and mel specification alone"),

@@ -149,14 +149,15 @@ def score(
 
 
 def show(summary: dict[str, Any], files: str) -> None:
-    """Print what was left out, the means and the remarks."""
+    """Print what was left out, the means if there are any, and the remarks."""
     console = Console(markup=False, highlight=False, emoji=False)
     _show_skipped(console, summary["skipped"])
     for system, entry in summary.get("systems", {}).items():
         _show_skipped(console, entry["skipped"], f" because of {system}")
-    console.print(
-        _table_of_several(summary, console.width) if "systems" in summary else _table_of_one(summary)
-    )
+    if "pairs" in summary:
+        console.print(_table_of_several(summary, console.width))
+    elif "scores" in summary:
+        console.print(_table_of_one(summary))
     for remark in summary["remarks"]:
         console.print(printable(remark))
     print(printable(f"Wrote {files}"))

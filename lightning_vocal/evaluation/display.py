@@ -59,8 +59,8 @@ def mean_cells(summary: dict[str, Any]) -> list[list[str]]:
 
 
 def heading(info: ScoreInfo) -> str:
-    unit = f"({info.unit})" if info.unit else ""
-    return f"{info.heading} " + f"{unit}\xa0{_ARROWS[info.higher_is_better]}".strip()
+    unit = f" ({info.unit})" if info.unit else ""
+    return f"{info.heading}{unit}\xa0{_ARROWS[info.higher_is_better]}".strip()
 
 
 def grid(summary: dict[str, Any]) -> Grid:

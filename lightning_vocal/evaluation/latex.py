@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from lightning_vocal.evaluation.display import Cell, Grid, heading
 
 # Widths in points, of 8-point Computer Modern, which is wider than the Times of most templates.
-_PAGE, _COLUMN, _GAP = 452, 215, 5
+_PAGE, _COLUMN, _GAP = 452, 215, 4
 _DIGIT, _SMALL_DIGIT, _LETTER, _CAPITAL = 4.6, 3.5, 4.4, 6.6
-_NAME_LETTERS, _HEADING_LETTERS = 24, 10  # longer ones take several lines
+_NAME_LETTERS, _HEADING_LETTERS = 20, 9  # longer ones take several lines
 _ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}",
@@ -23,7 +23,7 @@ def to_latex(table: Grid) -> str:
     rows = [*table.rows, *table.footer]
     names = [textwrap.wrap(name, _NAME_LETTERS) for name in ("System", *(name for name, _ in rows))]
     headings = [
-        textwrap.wrap(heading(info), _HEADING_LETTERS, break_long_words=False)
+        textwrap.wrap(heading(info), _HEADING_LETTERS, break_long_words=False, break_on_hyphens=False)
         for info in table.columns.values()
     ]
     first = max(map(_text_width, names))

@@ -1,0 +1,1 @@
+"""Blind listening tests: making the site, and reading the ratings that come back."""
