@@ -8,8 +8,8 @@ from rich.cells import cell_len
 from lightning_vocal.evaluation.display import Cell, Grid, heading
 
 # Widths in points, of 8-point Computer Modern, which is wider than the Times of most templates.
-_PAGE, _COLUMN, _GAP = 452, 215, 4
-_DIGIT, _SMALL_DIGIT, _LETTER, _CAPITAL = 4.6, 3.5, 4.4, 6.6
+_PAGE, _COLUMN, _GAP = 452, 215, 3
+_DIGIT, _SMALL_DIGIT, _LETTER, _CAPITAL = 4.6, 3.7, 4.2, 6.6
 _NAME_LETTERS, _HEADING_LETTERS = 20, 9  # longer ones take several lines
 _ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -38,10 +38,10 @@ def to_latex(table: Grid) -> str:
             " & ".join([_stacked(name, "l"), *row]) + r" \\" for name, row in zip(names, cells, strict=True)
         ]
         lines.insert(1 + len(table.rows), r"\midrule")
-        begin = r"\begin{tabular}{@{}l" + "r" * len(widths[block]) + "@{}}"
+        begin = r"\begin{tabular*}{\linewidth}{@{\extracolsep{\fill}}l" + "r" * len(widths[block]) + "@{}}"
         blocks.append(
             "\n".join(
-                [begin, r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule", r"\end{tabular}"]
+                [begin, r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule", r"\end{tabular*}"]
             )
         )
     kind = "table" if first + sum(widths) <= _COLUMN else "table*"
@@ -49,7 +49,7 @@ def to_latex(table: Grid) -> str:
         r"% Needs \usepackage{booktabs}.",
         rf"\begin{{{kind}}}",
         rf"\caption{{{_escaped(table.caption.format(best='in bold', tied='underlined'))}}}",
-        rf"\centering\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}",
+        rf"\smallskip\centering\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}",
     ]
     notes = [r"\par\smallskip\raggedright", *map(_escaped, table.notes)] if table.notes else []
     return "\n".join([*head, "\n\n\\medskip\n".join(blocks), *notes, rf"\end{{{kind}}}", ""])
@@ -75,7 +75,11 @@ def _text_width(lines: list[str]) -> float:
 
 
 def _cell_width(cell: Cell) -> float:
-    return _DIGIT * len(cell.text) + _SMALL_DIGIT * max(0, len(cell.spread) - 1)
+    return _DIGIT * len(cell.text) + _SMALL_DIGIT * len(_spread(cell))
+
+
+def _spread(cell: Cell) -> str:
+    return cell.spread.replace(" ", "").replace("±0.", "±.")
 
 
 def _escaped(text: str) -> str:
@@ -89,5 +93,5 @@ def _stacked(lines: list[str], side: str = "r") -> str:
 
 def _cell(cell: Cell) -> str:
     form = {"best": r"\textbf{%s}", "tied": r"\underline{%s}", "": "%s"}[cell.mark]
-    spread = cell.spread and rf"$_{{\pm{cell.spread.removeprefix(' ± ')}}}$"
+    spread = cell.spread and f"$_{{{_spread(cell)}}}$".replace("±", r"\pm")
     return form % _escaped(cell.text).replace("-", "$-$") + spread

@@ -5,7 +5,6 @@ import math
 from torch import Tensor
 
 from lightning_vocal.evaluation.pairing import Sounds
-from lightning_vocal.metrics import dc_offset
 
 TARGET_LUFS = -23.0  # where there is no reference to match
 
@@ -14,7 +13,7 @@ def loudness(audio: Tensor, sample_rate: int) -> float:
     """The integrated loudness in LUFS, also of a sound too short or too quiet for the meter's gate."""
     import pyloudnorm
 
-    audio = audio - dc_offset(audio)
+    audio = audio - audio.mean()
     peak = audio.abs().max().item()
     repeated = (audio / peak).repeat(math.ceil(sample_rate / 2 / len(audio)))
     measured = pyloudnorm.Meter(sample_rate).integrated_loudness(repeated.numpy())
@@ -23,7 +22,7 @@ def loudness(audio: Tensor, sample_rate: int) -> float:
 
 def at_loudness(audio: Tensor, sample_rate: int, lufs: float) -> Tensor:
     """The sound without its DC offset, at that loudness. Its peaks may pass full scale."""
-    return (audio - dc_offset(audio)) * 10 ** ((lufs - loudness(audio, sample_rate)) / 20)
+    return (audio - audio.mean()) * 10 ** ((lufs - loudness(audio, sample_rate)) / 20)
 
 
 def matched(sounds: Sounds) -> Sounds:

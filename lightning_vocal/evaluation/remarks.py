@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from lightning_vocal.evaluation.scoring import Row
-from lightning_vocal.metrics import MAX_OFFSET, MAX_TRIM_SECONDS
+from lightning_vocal.metrics import MAX_TRIM_SECONDS
 
 Remark = tuple[str, str]  # the note under a table, if any, and what only its author needs: names and flags
 
@@ -110,8 +110,8 @@ def _on_levels(summary: dict[str, Any]) -> Iterator[Remark]:
     for system, entry in summary["systems"].items():
         if measured := [each for each in entry["details"].values() if "level_db" in each]:
             levels[system] = [each["level_db"] for each in measured]
-            if count := sum(abs(each["offset"]) > MAX_OFFSET for each in measured):
-                offsets.append(f"{system} on {_clips(range(count))}")
+            if shifted := [each for each in measured if each["has_offset"]]:
+                offsets.append(f"{system} on {_clips(shifted)}")
     advice = "--match-loudness takes that out."
     if summary["reference"]:
         apart = {system: fmean(map(abs, own)) for system, own in levels.items()}

@@ -20,9 +20,9 @@ from lightning_vocal.metrics import (
     Runner,
     Scores,
     Weighted,
-    dc_offset,
     forget_references,
     lengths_differ,
+    offsets_differ,
 )
 
 _BATCH_SECONDS = 60
@@ -107,7 +107,7 @@ class Scorer:
             pair, matched(sounds) if self.match_loudness else sounds, self.sample_rate, self.device
         )
         if isinstance(clips, dict):
-            self._details[pair] = _details(pair, sounds, next(iter(clips.values())))
+            self._details[pair] = _details(pair, sounds, clips)
         return clips
 
     def _keep(self, pair: Pair, clips: dict[str, Clip], found: list[Scores]) -> None:
@@ -132,8 +132,9 @@ class Scorer:
             raise UsageError(f"{type(metric).__name__} and {taken} both have a column named {key!r}.")
 
 
-def _details(pair: Pair, sounds: Sounds, clip: Clip) -> dict[str, dict[str, Any]]:
+def _details(pair: Pair, sounds: Sounds, clips: dict[str, Clip]) -> dict[str, dict[str, Any]]:
     """For each system, what the clip was scored against, and how its file differs from the reference's."""
+    clip = next(iter(clips.values()))
     targets = {
         "reference": sounds[None][0].numpy().tobytes() if None in sounds else None,
         "lyrics": clip.lyrics and clip.lyrics.encode(),
@@ -141,10 +142,10 @@ def _details(pair: Pair, sounds: Sounds, clip: Clip) -> dict[str, dict[str, Any]
         "prompt": pair.item.prompt and pair.item.prompt.read_bytes(),
     }
     shared = {key: hashlib.sha256(value).hexdigest()[:12] for key, value in targets.items() if value}
-    level, offset = (loudness(*sounds[None]), dc_offset(sounds[None][0])) if None in sounds else (0, 0)
+    level = loudness(*sounds[None]) if None in sounds else 0
     return {
         side: {"group": pair.item.group, "sample_rate": clip.sample_rate, "file_rate": rate, **shared}
-        | {"level_db": round(loudness(audio, rate) - level, 2), "offset": round(dc_offset(audio) - offset, 6)}
+        | {"level_db": round(loudness(audio, rate) - level, 2), "has_offset": offsets_differ(clips[side])}
         | ({"reference_rate": sounds[None][1]} if None in sounds else {})
         for side, (audio, rate) in sounds.items()
         if side is not None

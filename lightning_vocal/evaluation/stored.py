@@ -89,7 +89,7 @@ def _stored_columns(summary: dict[str, Any]) -> dict[str, ScoreInfo]:
 
 
 def _outside_columns(file: Path, table: list[dict[str, str]]) -> dict[str, ScoreInfo]:
-    """The columns that hold numbers. A whole system's figures keep the digits that were typed, up to three."""
+    """The columns that hold numbers. A whole system's figures keep their typed digits, up to three."""
     columns = {}
     for key in dict.fromkeys(key for cells in table for key in cells if key not in ("system", "name", "")):
         numbers = [

@@ -16,12 +16,11 @@ from lightning_vocal.metrics.score import ScoreAccuracy
 from lightning_vocal.metrics.spectral import MelDistance, MultiResolutionSTFT
 from lightning_vocal.metrics.voice import SingerSimilarity, VoiceActivity
 from lightning_vocal.metrics.waveforms import (
-    MAX_OFFSET,
     MAX_TRIM_SECONDS,
     LengthWarning,
     OffsetWarning,
-    dc_offset,
     lengths_differ,
+    offsets_differ,
 )
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE
 

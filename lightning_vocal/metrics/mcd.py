@@ -13,12 +13,11 @@ from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
 from lightning_vocal.metrics.waveforms import (
-    MAX_OFFSET,
     Align,
     Float32Metric,
     OffsetWarning,
     common_length,
-    dc_offset,
+    offsets_differ,
 )
 
 _ORDER_AND_ALPHA = {
@@ -64,7 +63,7 @@ class MelCepstralDistortion(Float32Metric):
         frames = min(len(generated), len(reference))
         if frames == 0:
             return {}
-        if abs(dc_offset(clip.audio) - dc_offset(clip.reference)) > MAX_OFFSET:
+        if offsets_differ(clip):
             message = f"A clip's DC offset is not its reference's, which raises {name}. Subtract their means."
             warnings.warn(message, OffsetWarning, stacklevel=2)
         ours, theirs = warping_path(generated, reference) if self.align == "dtw" else (slice(frames),) * 2

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import UsageError
@@ -16,8 +15,8 @@ from lightning_vocal.metrics.base import ClipMetric, Row, has_float64
 Align = Literal["dtw", "none"]
 
 MAX_TRIM_SECONDS = 0.1
-MAX_OFFSET = 1e-4  # -80 dBFS
-_OFFSET_FRAME = 2048
+_MAX_OFFSET = 1e-4  # -80 dBFS
+_HALF_PERIOD = 0.003  # the area under half a period of a sine at about 100 Hz, in seconds
 
 
 class LengthWarning(UserWarning):
@@ -62,11 +61,13 @@ def _prepared(clip: Clip) -> Clip:
     return replace(clip, **waveforms)
 
 
-def dc_offset(audio: Tensor) -> float:
-    """The waveform's constant part: the median of its frames' windowed means, which no onset moves."""
-    width = min(len(audio), _OFFSET_FRAME)
-    window = torch.hann_window(width + 2, periodic=False, dtype=audio.dtype, device=audio.device)[1:-1]
-    return ((audio.unfold(0, width, (width + 1) // 2) @ window).median() / window.sum()).item()
+def offsets_differ(clip: Clip) -> bool:
+    """Whether the means of clip and reference are further apart than unfinished periods explain."""
+    if clip.reference is None:
+        return False
+    pair = clip.audio, clip.reference
+    unfinished = max(_HALF_PERIOD * clip.sample_rate * each.abs().max().item() / len(each) for each in pair)
+    return abs(clip.audio.mean().item() - clip.reference.mean().item()) > _MAX_OFFSET + unfinished
 
 
 def lengths_differ(clip: Clip) -> bool:

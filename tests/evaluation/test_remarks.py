@@ -70,7 +70,7 @@ def test_an_infinite_score_is_noted_and_names_stay_out_of_the_paper():
 
 def test_levels_and_offsets_are_noted_or_else_taken_out():
     write("quiet", lambda audio: audio * 10**-0.5)
-    write("shifted", lambda audio: audio + 0.003)
+    write("shifted", lambda audio: audio + 0.01)
     plain = run("good", "quiet", "shifted", metrics=["mel_l1", "mcd"])["systems"]
     assert in_every_table(": quiet by 10.0 dB.") and in_every_table(": shifted on 3 clips.")
     assert plain["quiet"]["scores"]["mel_l1"]["mean"] > 1 and plain["shifted"]["scores"]["mcd"]["mean"] > 0.3

@@ -98,8 +98,8 @@ def test_duration_error_is_absolute_seconds():
 
 
 def test_mcd_names_a_dc_offset_that_the_reference_lacks(recwarn):
-    audio = sing([45, None])
-    MelCepstralDistortion().score([Clip(audio + 0.003, 16000, sing([47, None]) + 0.003)])
+    audio = sing([45, None], 1)
+    MelCepstralDistortion().score([Clip(audio + 0.003, 16000, sing([47, None], 1) + 0.003)])
     assert not recwarn
     with pytest.warns(UserWarning, match="DC offset"):
         MelCepstralDistortion().score([Clip(audio + 0.003, 16000, audio)])
