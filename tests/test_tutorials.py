@@ -1,6 +1,8 @@
 """The tutorials and the architecture page, run as a reader would run them."""
 
+import json
 import os
+import re
 import shlex
 import zipfile
 from pathlib import Path
@@ -9,6 +11,7 @@ from unittest import mock
 import torch
 
 from lightning_vocal.cli import main
+from tests.evaluation.raters import send
 from tests.manual import ROOT, snippets
 from tests.vocoder.recordings import write_tone, write_tones
 
@@ -29,8 +32,8 @@ def test_adding_validation():
     assert written == [*(f"midi_{pitch}.wav" for pitch in range(49, 72, 4)), "scores.csv"]
 
 
-def run_commands(page, **more):
-    for line in "".join(snippets(f"docs/{page}.md", "sh")).splitlines():
+def run_commands(page, lines=slice(None), **more):
+    for line in "".join(snippets(f"docs/{page}.md", "sh")).splitlines()[lines]:
         _, command, *arguments = shlex.split(line)
         main([command, *arguments, *more.get(command, "").split()])
 
@@ -49,9 +52,14 @@ def test_from_folders_to_a_latex_table(whisper):
     for index, name in enumerate(snippets("docs/tutorials/results.md", "text")[0].split()):
         write_tone(name, 200 + index // 3 * 10 + 20 * name.startswith("baseline"), 0.3)
     Path("items.csv").write_text(snippets("docs/tutorials/results.md", "csv")[0], "utf-8")
-    run_commands("tutorials/results", compare=f"--whisper {whisper}")
-    table = Path("results/table.tex").read_text()
-    assert r"Ours & \textbf{0.00}" in table and "(reference)" in table
+    run_commands("tutorials/results", slice(2), compare=f"--whisper {whisper}")
+    key = json.loads(Path("mos/key.json").read_text())
+    for rater in (0, 1):  # simulated
+        ratings = {sound: 2 + rater + (system != "Baseline") for sound, (_, system) in key["sounds"].items()}
+        send(key, str(rater), ratings | {sound: low for sound, (low, _) in key["checks"].items()})
+    run_commands("tutorials/results", slice(2, None))
+    table = Path("paper/table.tex").read_text()
+    assert re.search(r"Ours & .textbf.3\.50.* & .textbf.0\.00", table) and "(reference) & 3.50" in table
 
 
 def test_the_recipes_page_shows_the_examples_that_are_tested():

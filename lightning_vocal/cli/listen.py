@@ -39,6 +39,6 @@ def listen(
 
     key = write_test(named_paths(systems), reference, kind, out, question, clips, overwrite)
     advice = " That tires raters; --clips gives each fewer." * (key["minutes"] > _MAX_MINUTES)
-    length = f"Each rater gets {key['clips_per_rater']} clips, {key['minutes']:.1f} minutes of audio.{advice}"
+    length = f"Each rater hears {key['minutes']:.1f} minutes of audio, besides the checks.{advice}"
     files = f"{out / 'site'}. Hand out that folder alone, and put the returned files in {out / 'ratings'}."
     show(key | {"remarks": [*key["notes"], length]}, files)

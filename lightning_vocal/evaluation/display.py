@@ -83,12 +83,13 @@ def grid(summary: dict[str, Any]) -> Grid:
         rows.append(
             (REFERENCE, [_cell(known.get(key + BASELINE), info.digits) for key, info in columns.items()])
         )
-    footer = [("(clips)", [Cell(str(known[key]["count"] or _MISSING)) for key in columns])]
+    counts = (max(own[key]["count"] for own in scores.values()) for key in columns)
+    footer = [("(clips)", [Cell(str(count or _MISSING)) for count in counts])]
     for name, by_key in summary.get("correlations", {}).items():
         footer.append((name, [Cell(f"{by_key[key]:.2f}" if key in by_key else _MISSING) for key in columns]))
     units = "clips" if summary["groups"] == summary["clips"] else f"{summary['groups']} groups of clips"
     caption = "Means over the clips that all systems have. The best is {best}. No difference is tested."
-    if any(known[key]["interval"] for key in columns):
+    if any(cell.spread for _, cells in rows for cell in cells):
         caption = (
             f"Means over the clips that all systems have, ± half the width of a 95% interval from resampling "
             f"{units}. The best is {{best}}. Those that are not significantly worse are {{tied}} (paired "

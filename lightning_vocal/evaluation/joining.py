@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.evaluation.choices import BASELINE
@@ -40,9 +41,9 @@ def write_table(
         kind = test.key["kind"]
         tests[f"{kind}_{len(tests) + 1}" if kind in tests else kind] = test
     offered = {key: ScoreInfo(key.upper(), True, digits=1 if "mushra" in key else 2) for key in tests}
-    columns = _choose(
-        offered | {key: info for each in stored for key, info in each.columns.items()}, headings, higher
-    )
+    for each in (*stored, *(each for each in stored if "clips" in each.summary)):  # a run's headings win
+        offered |= each.columns
+    columns = _choose(offered, headings, higher)
     columns |= {key: offered[key] for key in tests if key not in columns}
     scored = {key: info for key, info in columns.items() if key not in tests}
     summary, rows, notes = _join(
@@ -98,6 +99,10 @@ def _join(
                 )
             for key in ("skipped", "unequal_lengths"):
                 systems[system][key] += entry[key]
+    spellings: dict[str, str] = {}
+    for system in (*systems, *rated):
+        if (other := spellings.setdefault(normalize("NFKC", system).casefold(), system)) != system:
+            raise UsageError(f"One system is named {other!r} and one {system!r}. Spell them alike, or apart.")
     names = [set(entry["details"]) for entry in systems.values() if entry["details"]]
     common = sorted(set.intersection(*names)) if names else []
     if names and not common:
@@ -125,6 +130,10 @@ def _join(
             for key in filter(columns.__contains__, entry["scores"]):
                 if not entry["details"] or entry["details"].keys() == set(common):
                     systems[system]["scores"][key] = entry["scores"][key]
+                    if not entry["details"] and any(
+                        key in run.columns for run in stored if "clips" in run.summary
+                    ):
+                        notes.append(f"{columns[key].heading} of {system} is quoted, not measured here.")
                 else:
                     notes.append(
                         f"{columns[key].heading} of {system} is left out, as it is over other clips."
@@ -168,6 +177,7 @@ def _facts(stored: Stored, columns: Mapping[str, ScoreInfo]) -> Iterator[tuple[s
     if "clips" in summary:
         yield "the scores", {"match_loudness": summary.get("match_loudness", False)}
     for system, entry in summary["systems"].items():
+        yield system, {key: mean["mean"] for key, mean in entry["scores"].items() if not mean["count"]}
         for name, details in entry["details"].items():
             row = stored.rows[system][name]
             yield f"clip {name}", {key: value for key in _OF_A_CLIP if (value := (details | row).get(key))}

@@ -43,6 +43,8 @@ def read_stored(path: Path, name: str | None) -> Stored:
         system, clip = only or unguarded(cells.get("system", "")), unguarded(cells.get("name", ""))
         if not system:
             raise UsageError(f"{file}, line {line} names no system. Give it one, or write NAME={path}.")
+        if not clip and "name" in table[0][1]:
+            raise UsageError(f"{file}, line {line} names no clip. Take out any row of means or totals.")
         values = {key: _number(cells.get(key.casefold(), ""), f"{file}, line {line}") for key in columns}
         row: Row = {key: value for key, value in values.items() if value is not None}
         row |= {key: cells[key] for key in ("lyrics_source",) if key in cells}

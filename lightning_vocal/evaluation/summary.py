@@ -64,16 +64,15 @@ def summarize(summary: dict[str, Any], rows: Rows, columns: Mapping[str, ScoreIn
     for entry in systems.values():
         entry |= {"scores": {}, "undefined": {}}
     for key, info in columns.items():
-        if means := {system: scores[key] for system, scores in whole.items() if key in scores}:
-            add_score(summary, key, info, means, [])
-            continue
+        given = {system: scores[key] for system, scores in whole.items() if key in scores}
         having = [system for system in systems if any(key in row for row in rows[system].values())]
-        shared = [name for name in details if all(key in rows[system][name] for system in having)]
+        shared = [name for name in details if having and all(key in rows[each][name] for each in having)]
         values: Any = {system: [rows[system][name][key] for name in shared] for system in having}
-        add_score(summary, key, info, *estimate(values, [groups[name] for name in shared if having]))
-        for system, entry in systems.items():
+        means, differences = estimate(values, [groups[name] for name in shared])
+        add_score(summary, key, info, given | means, differences)
+        for system in systems if having or not given else ():
             if lacking := [name for name, row in rows[system].items() if key not in row]:
-                entry["undefined"][key] = lacking
+                systems[system]["undefined"][key] = lacking
     found = list(remarks(summary, rows))
     return summary | {
         "notes": [note for note, _ in found if note],

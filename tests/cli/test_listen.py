@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from lightning_vocal.audio import save_audio
 from lightning_vocal.cli import main
 from tests.cli.test_report import browser  # noqa: F401
 from tests.evaluation.raters import OPINIONS, make_test, opinions
+from tests.metrics.sounds import sing
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
@@ -94,3 +96,21 @@ def test_a_rater_completes_the_test_through_a_reload(browser, host, kind, device
     assert {name: own["scores"][kind]["mean"] for name, own in systems.items()} == {
         name: OPINIONS[kind].get(name, 0) for name in systems
     }
+
+
+def test_skipping_ahead_is_not_hearing_and_switching_keeps_the_place(browser):  # noqa: F811
+    save_audio("long.wav", sing([60], 20), 16000)
+    main(["listen", "A=long.wav", "--reference", "long.wav", "--kind", "mushra", "--out", "test"])
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(Path("test/site/index.html").absolute().as_uri())
+        page.locator(".play").click()
+        page.evaluate("players[0].audio.currentTime = 19.9")
+        page.wait_for_function("() => players[0].audio.ended")
+        assert page.locator("#start").is_disabled()
+        page.evaluate("advance(), state.heard.push(state.trials[0].sounds[0])")
+        page.locator("#players .play").click()
+        page.evaluate("players.at(-1).audio.currentTime = 5")
+        for place in (0, 1):  # only the first has been heard
+            page.locator("#answers .play").nth(place).click()
+            assert page.evaluate(f"players[{place}].audio.currentTime >= 5") == (place == 0)

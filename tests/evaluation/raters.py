@@ -2,6 +2,8 @@
 
 import json
 from pathlib import Path
+from random import Random
+from unittest import mock
 
 from lightning_vocal.audio import save_audio
 from lightning_vocal.cli import main
@@ -23,7 +25,8 @@ def make_test(kind, *options, clips=2):
         save_audio(f"zebra/tune{index}.wav", sing([57.1 + index], 0.2, 24000, seed=1) / 4, 24000)
         save_audio(f"quokka/tune{index}.wav", sing([60 + index], 0.2), 16000)
     systems = [f"{name}={folder}" for name, folder in SYSTEMS.items()]
-    main(["listen", *systems, "--reference", "wombat", "--kind", kind, "--out", kind, *options])
+    with mock.patch("lightning_vocal.evaluation.listening.site._RANDOM", Random(0)):
+        main(["listen", *systems, "--reference", "wombat", "--kind", kind, "--out", kind, *options])
     return json.loads(Path(kind, "key.json").read_text())
 
 

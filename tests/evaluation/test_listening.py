@@ -93,8 +93,9 @@ def test_nine_of_ten_random_clickers_are_dropped_and_no_attentive_rater(kind):
         send(key, f"clicker{rater}", ratings)
     send(key, "clicker_of_the_middle", dict.fromkeys(opinions(key), sum(SCALES[kind]) // 2))
     dropped = read_ratings(Path(kind)).dropped
+    assert dropped.pop("clicker_of_the_middle.json")
     print(len(dropped))
-    assert len(dropped) > 180 and "clicker_of_the_middle.json" in dropped
+    assert len(dropped) >= 180
     assert all(name.startswith("clicker") for name in dropped)
 
 

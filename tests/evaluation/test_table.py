@@ -109,6 +109,8 @@ def test_columns_are_chosen_and_headed_and_come_from_outside_too():
         ("system,x\nA,1\nB,12M\n", "", "line 3: '12M' is not a number"),
         ("system;x\nA;1,234\n", "", "decimals or thousands"),
         ("system,x\nA,1\nA,2\n", "", "second time"),
+        ("system,x\na,1\n", "", "named 'A' and one 'a'"),
+        ("system,name,x\nA,b,1\nA,,1\n", "", "line 3 names no clip"),
         ("name,x\nb,1\n", "", "names no system"),
         ("system,name,x\nA,b.wav,1\n", "", "No name in x.csv is that of a clip of A"),
         ("system,x\nA,1\n", "--columns mcd", "no column mcd, only mel_l1, x"),
@@ -119,6 +121,13 @@ def test_a_faulty_outside_table_is_explained(text, options, message):
     Path("x.csv").write_text(text)
     with pytest.raises(SystemExit, match=message):
         table(f"first x.csv {options}")
+
+
+def test_a_quoted_figure_stands_beside_measured_ones_and_is_called_so():
+    alone = score({"A": "a", "B": "b"}, "both")
+    Path("paper.csv").write_text("system,mel_l1\nTheirs,9.5\n")
+    assert table("both paper.csv")["pairs"] == alone["pairs"]
+    assert "| Theirs | 9.500 |\n| (clips) | 4 |" in markdown() and "Mel L1 of Theirs is quoted" in markdown()
 
 
 def test_the_first_releases_results_are_read():
