@@ -37,18 +37,25 @@ def write_table(
     outputs = Outputs(out, "table", overwrite=overwrite)
     outputs.check(out / name for name in ("summary.json", "table.md", "table.tex", "report.html"))
     stored, tests = [read_stored(path, name) for name, path in results], dict[str, Ratings]()
-    for test in map(read_ratings, ratings):
-        kind = test.key["kind"]
-        tests[f"{kind}_{len(tests) + 1}" if kind in tests else kind] = test
-    offered = {key: ScoreInfo(key.upper(), True, digits=1 if "mushra" in key else 2) for key in tests}
-    for each in (*stored, *(each for each in stored if "clips" in each.summary)):  # a run's headings win
+    offered: dict[str, ScoreInfo] = {}
+    for each in (*stored, *(each for each in stored if each.is_run)):  # a run's headings win
         offered |= each.columns
+    for place, test in enumerate(map(read_ratings, ratings), 1):
+        kind = test.key["kind"]
+        tests[key := f"{kind}_{place}" if kind in offered else kind] = test
+        offered = {key: ScoreInfo(key.upper(), True, digits=1 if kind == "mushra" else 2)} | offered
     columns = _choose(offered, headings, higher)
     columns |= {key: offered[key] for key in tests if key not in columns}
     scored = {key: info for key, info in columns.items() if key not in tests}
-    summary, rows, notes = _join(
-        stored, scored, [system for test in tests.values() for system in test.key["systems"]]
-    )
+    rated = [system for test in tests.values() for system in test.key["systems"]]
+    summary: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "lightning_vocal": version("lightning-vocal"),
+    }
+    summary |= {"results": [str(each.path) for each in stored]} | _common_clips(stored, scored, rated)
+    for key in ("reference", "semitones", "match_loudness"):
+        summary[key] = next(filter(None, (each.summary.get(key) for each in stored)), None)
+    rows, notes = _gather_scores(summary["systems"], stored, scored)
     summary = summarize(summary, rows, scored)
     summary |= {key: summary[key] + notes for key in ("notes", "remarks")}
     for key, test in tests.items():
@@ -80,18 +87,16 @@ def _choose(
     return chosen or offered
 
 
-def _join(
-    stored: list[Stored], columns: Mapping[str, ScoreInfo], rated: list[str]
-) -> tuple[dict[str, Any], Rows, list[str]]:
-    """The start of a summary, the rows of the clips that all systems have, and the notes on joining them."""
+def _common_clips(stored: list[Stored], columns: Mapping[str, ScoreInfo], rated: list[str]) -> dict[str, Any]:
+    """A summary's `systems` and `skipped`, with the `details` of the clips that all systems have."""
     agreed = _agreed(stored, columns)
     systems: dict[str, Any] = defaultdict(
         lambda: {"scores": {}, "details": {}, "skipped": [], "unequal_lengths": []}
     )
-    for each in sorted(stored, key=lambda each: "clips" not in each.summary):
+    for each in sorted(stored, key=lambda each: not each.is_run):
         for system, entry in each.summary["systems"].items():
             known = systems[system]["details"]
-            if "clips" in each.summary or not known:  # an outside column brings no skipped clip back
+            if each.is_run or not known:  # an outside column brings no skipped clip back
                 known |= entry["details"]
             elif entry["details"] and known.keys().isdisjoint(entry["details"]):
                 raise UsageError(
@@ -111,8 +116,7 @@ def _join(
     explained = {
         entry["name"] for own in (skipped, *(each["skipped"] for each in systems.values())) for entry in own
     }
-    rows: dict[str, Any] = {system: defaultdict(dict) for system in (*systems, *rated)}
-    for system in rows:
+    for system in spellings.values():
         entry, own = systems[system], systems[system]["details"]
         lacking = sorted(set().union(*names) - own.keys() - explained) if own else []
         entry["skipped"] = [each for each in entry["skipped"] if each["name"] not in common]
@@ -122,35 +126,29 @@ def _join(
         entry["details"] = {
             name: own[name] | {"group": agreed.get((f"clip {name}", "group"))} for name in common if own
         }
-    notes = []
+    return {"systems": dict(systems), "skipped": skipped}
+
+
+def _gather_scores(
+    systems: dict[str, Any], stored: list[Stored], columns: Mapping[str, ScoreInfo]
+) -> tuple[Rows, list[str]]:
+    """Give `systems` their scores of the whole set, and return their rows and the notes on both."""
+    rows: dict[str, Any] = {system: {name: {} for name in own["details"]} for system, own in systems.items()}
+    measured, notes = {key for each in stored if each.is_run for key in each.columns}, []
     for each in stored:
         for system, entry in each.summary["systems"].items():
-            for name in systems[system]["details"]:
-                rows[system][name] |= each.rows[system].get(name, {})
+            for name, row in rows[system].items():
+                row |= each.rows[system].get(name, {})
             for key in filter(columns.__contains__, entry["scores"]):
-                if not entry["details"] or entry["details"].keys() == set(common):
-                    systems[system]["scores"][key] = entry["scores"][key]
-                    if not entry["details"] and any(
-                        key in run.columns for run in stored if "clips" in run.summary
-                    ):
-                        notes.append(f"{columns[key].heading} of {system} is quoted, not measured here.")
-                else:
-                    notes.append(
-                        f"{columns[key].heading} of {system} is left out, as it is over other clips."
-                    )
-        if (
-            "settings" not in each.summary
-            and any(each.rows.values())
-            and each.columns.keys() & columns.keys()
-        ):
-            notes.append(
-                f"Some scores of {', '.join(each.rows)} come without their settings, groups and weights."
-            )
-    summary = {"format_version": FORMAT_VERSION, "lightning_vocal": version("lightning-vocal")}
-    for key in ("reference", "semitones", "match_loudness"):
-        summary[key] = next(filter(None, (each.summary.get(key) for each in stored)), None)
-    sources = {"results": [str(each.path) for each in stored], "systems": dict(systems), "skipped": skipped}
-    return summary | sources, rows, notes
+                score = f"{columns[key].heading} of {system}"
+                if entry["details"] and entry["details"].keys() != rows[system].keys():
+                    notes.append(f"{score} is left out, as it is over other clips.")
+                    continue
+                systems[system]["scores"][key] = entry["scores"][key]
+                notes += [f"{score} is quoted, not measured here."] * (key in measured and not each.is_run)
+        if "settings" not in each.summary and any(each.rows.values()) and each.columns.keys() & columns:
+            notes.append(f"Some scores of {', '.join(each.rows)} come without their settings or weights.")
+    return rows, notes
 
 
 def _agreed(stored: list[Stored], columns: Mapping[str, ScoreInfo]) -> dict[tuple[str, str], Any]:
@@ -174,7 +172,7 @@ def _facts(stored: Stored, columns: Mapping[str, ScoreInfo]) -> Iterator[tuple[s
     flags = {key: summary[key] for key in _FLAGS if key in summary and "settings" not in summary}
     for key in filter(columns.__contains__, stored.columns):
         yield key, summary.get("settings", {}).get(key, flags)
-    if "clips" in summary:
+    if stored.is_run:
         yield "the scores", {"match_loudness": summary.get("match_loudness", False)}
     for system, entry in summary["systems"].items():
         yield system, {key: mean["mean"] for key, mean in entry["scores"].items() if not mean["count"]}

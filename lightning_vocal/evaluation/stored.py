@@ -24,6 +24,7 @@ class Stored(NamedTuple):
     summary: dict[str, Any]  # in `compare`'s layout; of a CSV from elsewhere, only `systems`
     rows: dict[str, dict[str, Row]]  # by system and clip
     columns: dict[str, ScoreInfo]
+    is_run: bool  # of `evaluate` or `compare`
 
 
 def read_stored(path: Path, name: str | None) -> Stored:
@@ -53,7 +54,7 @@ def read_stored(path: Path, name: str | None) -> Stored:
     entries = {name or key: entry for key, entry in summary.get("systems", {only: summary}).items()}
     systems = {system: _entry(entries.get(system, {}), own, summary) for system, own in rows.items()}
     shared = summary["skipped"] if "systems" in summary else []
-    return Stored(path, summary | {"systems": systems, "skipped": shared}, rows, columns)
+    return Stored(path, summary | {"systems": systems, "skipped": shared}, rows, columns, is_ours)
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
