@@ -10,7 +10,7 @@ from lightning_vocal.evaluation.display import Cell, Grid, heading
 # Widths in points, of 8-point Computer Modern, which is wider than the Times of most templates.
 _PAGE, _COLUMN, _GAP = 452, 215, 3
 _DIGIT, _SMALL_DIGIT, _LETTER, _CAPITAL = 4.6, 3.7, 4.2, 6.6
-_NAME_LETTERS, _HEADING_LETTERS = 20, 9  # longer ones take several lines
+_NAME_LETTERS, _HEADING_LETTERS = 24, 9  # longer ones take several lines
 _ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}",
