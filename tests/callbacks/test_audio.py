@@ -32,7 +32,7 @@ def constant(batch, **fields):
 
 
 def table(folder="out/step_0"):
-    return list(csv.DictReader(Path(folder, "scores.csv").read_text(encoding="utf-8-sig").splitlines()))
+    return list(csv.DictReader(Path(folder, "scores.csv").read_text(encoding="utf-8").splitlines()))
 
 
 def run(module, loaders=None, **options):
@@ -136,7 +136,8 @@ def test_any_names_give_distinct_files_inside_the_folder():
     run(Singing(synthesize), DataLoader([{"index": index} for index in range(7)], 3))
     expected = ["same", "Same~2", "same~3", "../../up", "'=1+1", "歌/一", "item_00006"]
     assert [row["name"] for row in table()] == expected
-    files = [path for path in Path().rglob("*") if path.is_file() and path.name != "scores.csv"]
+    assert Path("out/step_0/scores_excel.csv").read_text("utf-8").startswith("\ufeffname,")
+    files = [path for path in Path().rglob("*") if path.is_file() and path.suffix != ".csv"]
     assert all(path.is_relative_to("out/step_0") for path in files)
     assert sorted(load_audio(path)[0][0].item() for path in files) == [1, 2, 3, 4, 5, 6, 7]
 
