@@ -3,14 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from lightning_vocal.errors import UsageError
 
 MAX_BYTES = 32 * 2**20
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t|;,"
+QUOTE_IT = "Put quotation marks around a cell that holds the separator."
 
 
 def read_bytes(path: Path) -> bytes:
@@ -30,29 +32,65 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_table(path: Path, headings: Iterable[str]) -> list[tuple[int, dict[str, str]]] | None:
+def read_table(
+    path: Path, headings: Iterable[str], *, with_units: bool = False, prose: str = "", open_ended: str = ""
+) -> list[tuple[int, dict[str, str]]] | None:
     """The rows below the header, each with its line's number; None if there is no header.
 
-    The header is the first line in which a cell is one of `headings`, and its separator is the table's. A
-    heading's letter case, and a unit in brackets after it, do not count. Empty rows and cells are left out.
+    The header is the first line in which a cell is one of `headings`. A heading's letter case, and a unit in
+    brackets after it, do not count. Empty rows and cells are left out. Joined tables each keep their header.
+    `with_units` keeps the units in the keys. In the column `prose`, a comma and a space show that quotation
+    marks are missing. A last heading `open_ended` stands over any number of cells, which are left out.
     """
-    lines, wanted = io.StringIO(read_text(path), newline=None).readlines(), set(headings)
-    for above, line in enumerate(lines):
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            if not wanted.isdisjoint(map(_heading, line.split(separator))):
-                return _rows_under_header(path, _split(path, lines, above, separator))
-    return None
+    lines, wanted = _lines(path), set(headings)
+    separators = (separator_of(line, lambda cell: _heading(cell) in wanted) for line in lines)
+    above, separator = next((each for each in enumerate(separators) if each[1]), (0, None))
+    if separator is None:
+        return None
+    table, header = [], list[str]()
+    for number, cells in _split(path, lines, above, separator):
+        where, shared = f"{path}, line {number}", set(map(_heading, cells)) & set(map(_heading, header))
+        if not header or (shared & wanted and (len(shared) > 1 or _heading(cells[0]) == _heading(header[0]))):
+            header = [_heading(cell, with_units) for cell in cells]
+            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise UsageError(f"{path} has two columns named {twice[0]!r}.")
+            continue
+        if open_ended and header[-1] == open_ended:
+            del cells[len(header) - 1 :]
+        if len(cells) > len(header):
+            raise UsageError(f"{where} has {len(cells)} cells, and the header {len(header)}. {QUOTE_IT}")
+        pairs = [(key, cell) for key, cell in zip(header, cells, strict=False) if cell]
+        row = {key: cell for key, cell in pairs if key}
+        if unnamed := [cell for key, cell in pairs[cells[0].isdecimal() :] if not key]:  # pandas numbers rows
+            raise UsageError(f"{where} has {unnamed[0][:40]!r} in a column with no heading. Name the column.")
+        if prose in row and f",{row[prose]}, " in lines[number - 1] and cells[-1] != row[prose]:
+            raise UsageError(f"{where}: a comma ends the {prose} after {row[prose][-40:]!r}. {QUOTE_IT}")
+        table.append((number, row))
+    return table
 
 
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     """The rows of a table of numbers without a header, where a comma may also be a decimal sign."""
-    text = read_text(path)
-    separator = next((each for each in ";\t|," if each in text), " ")
-    return list(_split(path, io.StringIO(text, newline=None).readlines(), 0, separator))
+    lines = _lines(path)
+    first = next(filter(str.strip, lines), "")
+    return list(_split(path, lines, 0, separator_of(first, lambda cell: cell != first.strip()) or " "))
 
 
-def _heading(cell: str) -> str:
-    return re.split(r"[(\[]", cell)[0].strip().strip('"#').strip().casefold()
+def separator_of(line: str, is_expected: Callable[[str], object]) -> str | None:
+    """The first of tab, bar, semicolon and comma at which a line splits into a cell that is expected."""
+    for separator in [each for each in _SEPARATORS if each in line] or ",":
+        if any(is_expected(cell.strip().strip('"')) for cell in line.split(separator)):
+            return separator
+    return None
+
+
+def _lines(path: Path) -> list[str]:
+    return io.StringIO(read_text(path), newline=None).readlines()
+
+
+def _heading(cell: str, with_unit: bool = False) -> str:
+    cell = unicodedata.normalize("NFKC", cell)
+    return (cell if with_unit else re.split(r"[(\[]", cell)[0]).strip().strip('"#\ufeff').strip().casefold()
 
 
 def _split(path: Path, lines: list[str], above: int, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -73,20 +111,3 @@ def _split(path: Path, lines: list[str], above: int, separator: str) -> Iterator
         raise UsageError(
             f"{path}, line {number}: {error}. A cell that starts with a quotation mark must end with one."
         ) from None
-
-
-def _rows_under_header(path: Path, rows: Iterator[tuple[int, list[str]]]) -> list[tuple[int, dict[str, str]]]:
-    header = [_heading(cell) for cell in next(rows, (0, []))[1]]
-    named = sorted(filter(None, header))
-    if twice := [one for one, other in pairwise(named) if one == other]:
-        raise UsageError(f"{path} has two columns named {twice[0]!r}.")
-    table = []
-    for number, cells in rows:
-        if len(cells) > len(header):
-            raise UsageError(
-                f"{path}, line {number} has {len(cells)} cells, and the header {len(header)}. "
-                "Put quotation marks around a cell that holds the separator."
-            )
-        if [_heading(cell) for cell in cells] != header:  # joined files repeat it
-            table.append((number, {key: cell for key, cell in zip(header, cells, strict=False) if cell}))
-    return table

@@ -6,10 +6,11 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from lightning_vocal.errors import UsageError
+from lightning_vocal.tables import QUOTE_IT, separator_of
 
 _PATH_COLUMN = re.compile(
     r"(?i)(audio|wav|wave|recording|file|path|clip)s?([ _-]?(file|path|name|filename|filepath))?"
@@ -19,25 +20,35 @@ _MAX_SECONDS = 1e6
 
 
 def read_list(source: Path, suffixes: Collection[str]) -> list[tuple[str | None, Path]]:
-    """The recording on each line, with its id if a header puts a column of ids before that of the paths."""
+    """The recording on each line, with its id if a header names a column of ids."""
     extension = "|".join(map(re.escape, suffixes))
     # A path that comes first ends at its extension, so it may hold spaces and commas without quotes.
     leading = re.compile(rf"""(["']?)([^|\t]+?(?:{extension}))\1\s*(?:[|\t,;]|$)""", re.IGNORECASE)
     rows: list[tuple[str | None, Path]] = []
     headings: list[tuple[str, str]] = []
     header: list[str] = []
+
+    def is_path(cell: str) -> bool:
+        return cell.lower().endswith(tuple(suffixes))
+
     for where, line in _lines(source):
-        cells, match = _cells(line), leading.match(line)
+        cells, match = _cells(line, is_path), leading.match(line)
         texts = [match[2].replace('""', '"') if match[1] else match[2]] if match else []
-        texts += [cell for cell in cells[1:] if cell.lower().endswith(tuple(suffixes))]
+        texts += filter(is_path, cells[1:])
         if line.startswith("#") and not (match and _exists(texts[0], source)):
             continue
         if texts:
+            row = dict(zip(header, cells, strict=False))
+            named = [cell for key, cell in row.items() if _PATH_COLUMN.fullmatch(key) and is_path(cell)]
             is_table = bool(header) and not _PATH_COLUMN.fullmatch(header[0])
-            path = _choose(texts, is_table, source, where)
-            has_id = is_table and _ID_COLUMN.fullmatch(header[0]) and not cells[0].endswith(path.name)
+            path = _choose(named[:1] if is_table and named else texts, is_table, source, where)
+            ids = [key for key in row if _ID_COLUMN.fullmatch(key) and not row[key].endswith(path.name)]
+            if ids and ids[0] != header[0] and any(cells[len(header) :]):
+                raise UsageError(f"{where} has more cells than the header. {QUOTE_IT}")
             if not path.name.startswith("._"):
-                rows.append((unicodedata.normalize("NFC", cells[0]) if has_id else None, path))
+                rows.append((unicodedata.normalize("NFC", row[ids[0]]) if ids else None, path))
+        elif header and sorted(map(str.casefold, cells)) == sorted(map(str.casefold, header)):
+            header = cells  # of a second table, joined to the first
         elif line.endswith(".DS_Store"):
             continue
         elif rows or _may_be_a_file(cells[0], source, suffixes):
@@ -54,12 +65,10 @@ def read_list(source: Path, suffixes: Collection[str]) -> list[tuple[str | None,
     return rows
 
 
-def _cells(line: str) -> list[str]:
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    delimiter = next((each for each in "\t|;" if each in unquoted), ",")
-    if delimiter == ";" and "," in unquoted.partition(";")[0]:
-        delimiter = ","
-    row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+def _cells(line: str, is_path: Callable[[str], bool]) -> list[str]:
+    """A line is split alone and leniently, since the lyrics in a list such as `path|text` are not quoted."""
+    separator = separator_of(line, is_path) or separator_of(line, _PATH_COLUMN.fullmatch) or ","
+    row = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in row]
 
 

@@ -1,22 +1,19 @@
 """Reading a melody from a MIDI file, a DiffSinger script or a table."""
 
-import io
 import json
 import math
 import os
 import re
-from collections import defaultdict
+import unicodedata
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_vocal.audio.midi import Note, Parts, read_midi
 from lightning_vocal.errors import UsageError
-from lightning_vocal.tables import read_bytes, read_rows, read_table, read_text
-
-Note = tuple[float, float, float]  # start and end in seconds, and MIDI pitch
+from lightning_vocal.tables import read_rows, read_table, read_text
 
 _NOTE_NAME = re.compile(r"([A-G])([#♯b♭]*)(\d)(?:/[A-G][#♯b♭]*\d)?([+-]\d{1,3})?", re.IGNORECASE)
 _STEPS = dict(zip("CDEFGAB", (0, 2, 4, 5, 7, 9, 11), strict=True))
@@ -25,17 +22,21 @@ _COLUMNS = {
     "start": ("start", "onset", "start_time", "start time"),
     "end": ("end", "offset", "end_time", "end time"),
     "duration": ("duration", "dur"),
-    "pitch": ("midi", "pitch", "note", "midi_pitch", "midi pitch"),
-    "hertz": ("hz", "frequency", "f0"),
+    "pitch": ("midi", "pitch", "note", "midi_pitch", "midi pitch", "hz", "frequency", "f0"),
+    "song": ("song", "title", "file", "filename"),
 }
-_LOWEST, _HIGHEST = 12, 127
-_MAX_SECONDS = 6 * 3600
-_SAME_START = 0.005  # seconds
-_DRUMS = 9  # General MIDI's channel 10
+_TIME_UNITS = dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1)  # how many make a second
+_TIME_UNITS |= dict.fromkeys(("ms", "msec", "milliseconds"), 1000)
+_HEADING = re.compile(r"([\w ]{1,20}?)(?: *[(\[] ?(?:in )?(.*?) ?[)\]]|[ _](s|sec|seconds|ms|hz|midi))?")
+_COLUMNS_NEEDED = "needs the columns start, end or duration, and pitch or hz"
+_LOWEST, _HIGHEST, _HIGHEST_SUNG = 12, 127, 96  # MIDI notes. In Hz, no melody stays under the last.
+_LONGEST_SCORE, _LONGEST_NOTE, _SAME_START, _SPREAD_CHORD = 6 * 3600, 60, 0.005, 0.03  # seconds
+_LEGATO = 0.1, 0.3  # a note may reach into the next by half of the shorter one, kept within these seconds
+_SCORES = dict.fromkeys((".mid", ".midi", ".kar", ".rmi"), read_midi)
 
 
 def load_notes(path: str | os.PathLike[str]) -> Tensor:
-    """Read the melody of a `.mid`, a DiffSinger `.ds` or a `.csv` file, as `Clip.notes` takes it.
+    """Read the melody of a MIDI, DiffSinger `.ds` or `.csv` file, as `Clip.notes` takes it.
 
     Returns:
         `(notes, 3)` in float64: start and end in seconds, and MIDI pitch. The notes are in order and do not
@@ -46,10 +47,11 @@ def load_notes(path: str | os.PathLike[str]) -> Tensor:
         UsageError: It holds no single melody. The message says where and why.
     """
     path = Path(path)
-    readers = {".mid": _read_midi, ".midi": _read_midi, ".ds": _read_ds, ".csv": _read_csv, ".tsv": _read_csv}
-    if path.suffix.lower() not in readers:
-        raise UsageError(f"{path} is not a score: its name must end in one of {', '.join(readers)}.")
-    notes = [note for note in readers[path.suffix.lower()](path) if note[2] != 0 and note[0] != note[1]]
+    suffix, readers = path.suffix.lower(), {".ds": _read_ds, ".csv": _read_csv, ".tsv": _read_csv}
+    if suffix not in (known := [*_SCORES, *readers]):
+        raise UsageError(f"{path} is not a score: its name must end in one of {', '.join(known)}.")
+    notes = readers[suffix](path) if suffix in readers else _sung_part(path, _SCORES[suffix](path))[0]
+    notes = [note for note in notes if note[2] != 0 and note[0] != note[1]]
     if fault := _fault(notes):
         raise UsageError(f"{path} {fault}.")
     notes = sorted(set(notes))
@@ -58,18 +60,30 @@ def load_notes(path: str | os.PathLike[str]) -> Tensor:
     return table
 
 
+def _sung_part(path: Path, parts: Parts) -> tuple[list[Note], str]:
+    """The only part that has notes, or else the only one that has lyrics too."""
+    chosen = [name for name in parts if all(parts[name])] or [name for name in parts if parts[name][0]]
+    if len(chosen) > 1:
+        raise UsageError(f"{path} has several parts ({', '.join(chosen[:16])}). Export the sung one alone.")
+    return parts[chosen[0]] if chosen else ([], "")
+
+
 def _fault(notes: list[Note]) -> str | None:
     """Why these notes are no melody, if they are not."""
     for start, end, pitch in notes:
-        if not -_MAX_SECONDS <= start < end <= _MAX_SECONDS:
+        if not -_LONGEST_SCORE <= start < end <= min(_LONGEST_SCORE, start + _LONGEST_NOTE):
             return (
-                f"has a note from {start:g} to {end:g}; times are in seconds, and the end follows the start"
+                f"has a note from {start:g} to {end:g}; times are in seconds, and the end follows the start "
+                f"within {_LONGEST_NOTE} s"
             )
         if not _LOWEST <= pitch <= _HIGHEST:
             return f"has the pitch {pitch:g} at {start:g} s; it must be a MIDI note, {_LOWEST} to {_HIGHEST}"
-    for one, other in pairwise(sorted(set(notes))):
-        if other[0] - one[0] < _SAME_START:
-            return f"has a chord at {one[0]:.2f} s; a score holds one voice"
+    for (start, end, pitch), (next_start, next_end, next_pitch) in pairwise(sorted(set(notes))):
+        overlap, half = end - next_start, min(end - start, next_end - next_start) / 2
+        if next_start - start < (_SPREAD_CHORD if overlap > half else _SAME_START):
+            return f"has a chord at {start:.2f} s; a score holds one voice"
+        if pitch != next_pitch and overlap >= min(max(half, _LEGATO[0]), _LEGATO[1]):
+            return f"has two notes at once at {next_start:.2f} s; a score holds one voice of one song"
     return None if notes else "holds no notes"
 
 
@@ -86,7 +100,7 @@ def _pitch(text: str) -> float:
 
 def _number(text: str) -> float:
     try:
-        value = float(text.replace(",", ".").replace("−", "-"))
+        value = float(unicodedata.normalize("NFKC", text).replace(",", ".").replace("−", "-"))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
@@ -94,49 +108,65 @@ def _number(text: str) -> float:
     return value
 
 
-def _note(cells: dict[str, str]) -> Note:
-    start = _number(cells["start"])
-    end = _number(cells["end"]) if "end" in cells else start + _number(cells["duration"])
-    if "pitch" in cells:
-        return start, end, _pitch(cells["pitch"])
-    hertz = _number(cells["hertz"])
+def _note(cells: dict[str, str], units: dict[str, str]) -> Note:
+    def seconds(column: str) -> float:
+        if (unit := units.get(column, "")) not in _TIME_UNITS:
+            raise ValueError(f"the {column} is in {unit}, and must be in s or ms")
+        return _number(cells.get(column, "")) / _TIME_UNITS[unit]
+
+    start, pitch = seconds("start"), cells.get("pitch", "")
+    end = seconds("end") if "end" in units else start + seconds("duration")
+    if units["pitch"] not in ("hz", "hertz"):
+        return start, end, _pitch(pitch)
+    hertz = _number(pitch)
     return start, end, 69 + 12 * math.log2(hertz / 440) if hertz > 0 else 0
 
 
 def _read_csv(path: Path) -> list[Note]:
-    table = read_table(path, _COLUMNS["start"])
+    starts = [name + unit for name in _COLUMNS["start"] for unit in ("", "_s", "_sec", "_seconds", "_ms")]
+    table = read_table(path, starts, with_units=True, open_ended="pitch_bend")  # Basic Pitch's last column
     if table is None:
         return _read_without_header(path)
-    present = {heading for _, row in table for heading in row}
-    found = {key: next((name for name in names if name in present), None) for key, names in _COLUMNS.items()}
-    if table and not ((found["end"] or found["duration"]) and (found["pitch"] or found["hertz"])):
-        raise UsageError(f"{path} needs the columns start, end or duration, and pitch or hz.")
+    headings, units = _columns({heading for _, row in table for heading in row})
+    if table and not ({"start", "pitch"} <= units.keys() and units.keys() & {"end", "duration"}):
+        raise UsageError(f"{path} {_COLUMNS_NEEDED}.")
+    if len(songs := sorted({row.get(headings.get("song", ""), "") for _, row in table} - {""})) > 1:
+        raise UsageError(f"{path} holds several songs, such as {songs[0]} and {songs[1]}. Give each a file.")
     notes = []
     for number, row in table:
         try:
-            notes.append(
-                _note({"start": ""} | {key: row.get(name, "") for key, name in found.items() if name})
-            )
+            notes.append(_note({column: row.get(heading, "") for column, heading in headings.items()}, units))
         except ValueError as error:
             raise UsageError(f"{path}, line {number}: {error}.") from None
     return notes
 
 
+def _columns(present: set[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The heading and unit of each column that is there. Of two, the earlier name in `_COLUMNS` counts."""
+    headings, units = {}, {}
+    matches = list(filter(None, map(_HEADING.fullmatch, sorted(present))))
+    for column, names in _COLUMNS.items():
+        if match := next((each for name in names for each in matches if each[1] == name), None):
+            implied = "hz" if match[1] in ("hz", "frequency", "f0") else ""
+            headings[column], units[column] = match[0], match[2] or match[3] or implied
+    return headings, units
+
+
 def _read_without_header(path: Path) -> list[Note]:
     """Read rows of start, end and pitch, or of start, Hz and duration, as the tool Tony writes them."""
-    rows, faults = read_rows(path), []
-    for keys in (("start", "end", "pitch"), ("start", "hertz", "duration")):
+    rows, faults = [cells for _, cells in read_rows(path)], []
+    if rows and not re.search(r"\d", rows[0][0]):
+        raise UsageError(f"{path} {_COLUMNS_NEEDED}, but begins with {', '.join(rows[0])[:200]!r}.")
+    for units in {"start": "", "end": "", "pitch": ""}, {"start": "", "pitch": "hz", "duration": ""}:
         try:
-            notes = [_note(dict(zip(keys, [*cells, "", ""], strict=False))) for _, cells in rows]
+            notes = [note for row in rows if (note := _note(dict(zip(units, row, strict=False)), units))[2]]
         except ValueError as error:
             faults.append(f"cannot be read, as {error}")
             continue
-        sung = sorted({note for note in notes if note[2] != 0 and note[0] != note[1]})
-        overlap = any(one[1] > other[1] + _SAME_START for one, other in pairwise(sung))
-        overlap |= any(one[1] > other[0] for one, other in zip(sung, sung[2:], strict=False))
-        if not (fault := "has notes that overlap" if overlap else _fault(sung)):
-            return sung
-        faults.append(fault)
+        if fault := _fault(notes):
+            faults.append(fault)
+        elif not units["pitch"] or max(_number(row[1]) for row in rows) > _HIGHEST_SUNG:
+            return notes
     raise UsageError(
         f"{path} has no header, and taken as start, end and pitch it {faults[0]}. Name its columns."
     )
@@ -159,47 +189,3 @@ def _read_ds(path: Path) -> list[Note]:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a DiffSinger script: {error}.") from None
     return notes
-
-
-def _read_midi(path: Path) -> list[Note]:
-    """The only part that has notes, or else the only one on a track that has lyrics."""
-    import mido
-
-    content = read_bytes(path)
-    try:
-        file = mido.MidiFile(file=io.BytesIO(content), clip=True)
-    except Exception as error:  # mido raises whatever its parser runs into
-        raise UsageError(f"{path} is not a MIDI file: {str(error) or 'it ends too early'}.") from None
-    if file.type == 2 or file.ticks_per_beat <= 0:
-        raise UsageError(f"{path} is of MIDI type 2 or timed in SMPTE frames. Export it as type 0 or 1.")
-    parts = _midi_parts(file)
-    with_lyrics = [key for key in parts if any(event.type == "lyrics" for event in file.tracks[key[0]])]
-    if len(chosen := with_lyrics or list(parts)) > 1:
-        names = ", ".join(f"track {track} {file.tracks[track].name!r} channel {n + 1}" for track, n in chosen)
-        raise UsageError(f"{path} has several parts ({names}). Export the sung one alone.")
-    return parts[chosen[0]] if chosen else []
-
-
-def _midi_parts(file: Any) -> dict[tuple[int, int], list[Note]]:
-    """The notes by track and channel. A change of tempo on any track applies to all."""
-    events = []
-    for index, track in enumerate(file.tracks):
-        tick = 0
-        events += [(tick := tick + event.time, index, event) for event in track]
-    parts: dict[tuple[int, int], list[Note]] = defaultdict(list)
-    held: dict[tuple[int, int, int], list[float]] = defaultdict(list)  # a note may restart before it ends
-    now, before, tempo = 0.0, 0, 500_000  # microseconds a beat
-    for tick, index, event in sorted(events, key=lambda each: each[0]):
-        now, before = now + (tick - before) * tempo / file.ticks_per_beat / 1e6, tick
-        if event.type == "set_tempo":
-            tempo = event.tempo
-        elif event.type in ("note_on", "note_off") and event.channel != _DRUMS:
-            starts = held[index, event.channel, event.note]
-            if event.type == "note_on" and event.velocity:
-                starts.append(now)
-            elif starts:
-                parts[index, event.channel].append((starts.pop(0), now, event.note))
-    for (index, channel, pitch), starts in held.items():
-        for start in starts:  # never released
-            parts[index, channel].append((start, now, pitch))
-    return parts

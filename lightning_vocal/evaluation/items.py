@@ -1,5 +1,6 @@
 """The table that says what each clip should hold: its lyrics, notes, prompt and group."""
 
+import os
 import unicodedata
 import warnings
 from collections import defaultdict
@@ -25,9 +26,9 @@ class Item:
 
 def read_items(path: Path, names: Collection[str]) -> dict[str, Item]:
     """The table's rows, each under the one of `names` that it means, or else under its own name."""
-    if (table := read_table(path, ["name"])) is None:
+    if (table := read_table(path, ["name"], prose="lyrics")) is None:
         raise UsageError(f"{path} needs a header with `name`, and any of {', '.join(_COLUMNS[1:])}.")
-    if others := sorted({key for _, row in table for key in row} - {*_COLUMNS, ""}):
+    if others := sorted({key for _, row in table for key in row} - set(_COLUMNS)):
         warnings.warn(
             f"{path}: the columns {', '.join(others)} are not used, only {', '.join(_COLUMNS)}.", stacklevel=1
         )
@@ -55,12 +56,12 @@ def read_items(path: Path, names: Collection[str]) -> dict[str, Item]:
 
 def _item(row: dict[str, str], table: Path, line: int) -> Item:
     paths = {
-        key: table.parent / Path(row[key].replace("\\", "/")).expanduser()
+        key: table.parent / os.path.expanduser(row[key].replace("\\", "/"))  # noqa: PTH111 (never raises)
         for key in ("notes", "prompt")
         if key in row
     }
     for key, path in paths.items():
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
             raise UsageError(
                 f"{table}, line {line}: the {key} file {path} does not exist. The column holds paths, "
                 "from the table's folder."

@@ -33,6 +33,13 @@ FORMS = {
     "sheet.csv": lambda: "Takes,\nfile_name,text\n" + _lines('"songs/{file}",la') + ",\n",
     "semicolons.csv": lambda: _lines("songs/{file};la"),
     "ids.csv": lambda: "ID,Path,text\n" + _lines('id{index},"songs/{file}",la; la'),
+    "last_ids.csv": lambda: "path,id\n" + _lines('"songs/{file}",id{index}'),
+    "prompts_and_ids.csv": lambda: (
+        "id,prompt,path\n" + _lines(f'id{{index}},songs/{FILES[0]},"songs/{{file}}"')
+    ),
+    "joined_ids.csv": lambda: (
+        "id,path\n" + _lines('id{index},"songs/{file}"', files=FILES[:3]) + f"path,id\nsongs/{FILES[3]},id3\n"
+    ),
     "singers.txt": lambda: _lines("alto|songs/{file}|la"),
     "wav.scp": lambda: _lines("id{index} songs/{file}"),
     "lists/WAV.SCP": lambda: "\ufeff" + _lines(' id{index}\t "{cwd}/songs/{file}" ', "\r\n\r\n"),

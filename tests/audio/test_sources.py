@@ -82,6 +82,7 @@ def test_missing_entries_are_all_named_and_do_not_rename_the_rest():
         ("list.txt", b"a\nb.wav\n", "line 1: expected a recording's path"),
         ("list.txt", b"one\ntwo\nb.wav\n", "line 1: expected a recording's path"),
         ("list.txt", b"path\nsongs/one\nb.wav\n", "line 2: expected a recording's path"),
+        ("list.csv", b"path,text,id\na.wav,la, la,x\n", "line 2 has more cells than the header"),
         ("list.txt", b"first a.wav\n", "ends in .scp"),
         ("list.txt", b"https://songs.invalid/a.wav\n", "is a URL"),
         ("list.txt", b"\n\n", "holds no recordings"),
