@@ -82,6 +82,22 @@ def reverb(take: Take, seconds: float = 0.8, direct: float = 6) -> Take:
     return take._replace(audio=scipy.signal.fftconvolve(take.audio, room)[: len(take.audio)])
 
 
+def backing(take: Take, semitones: float, down: float = 12) -> Take:
+    """The singer's own voice at an interval, a moment late, as a separated stem keeps a backing voice."""
+    import librosa
+
+    voice = librosa.effects.pitch_shift(take.audio, sr=take.rate, n_steps=semitones)
+    return _add(take, np.roll(voice, take.rate // 50), down)
+
+
+def accompaniment(take: Take, down: float = 40) -> Take:
+    """A chord of A major, strummed twice a second."""
+    time = np.arange(len(take.audio)) / take.rate
+    chord = sum(np.sin(2 * np.pi * hertz * k * time) / k for hertz in (110, 165, 277) for k in (1, 2, 3))
+    sung = np.mean(take.sung == 1)
+    return _add(take, chord * np.exp(-6 * (time % 0.5)), down + 10 * np.log10(sung))
+
+
 def knock(take: Take) -> Take:
     """A thud at 70 Hz in the middle, 20 dB over the peak."""
     time = (np.arange(len(take.audio)) - len(take.audio) // 2).clip(0) / take.rate
@@ -95,11 +111,11 @@ def quiet_half(take: Take, half: int) -> Take:
     return take._replace(audio=audio)
 
 
-def between_rests(take: Take, seconds: int = 5) -> Take:
-    """With room tone throughout, 45 dB under the singing."""
+def between_rests(take: Take, seconds: int = 5, down: float = 45) -> Take:
+    """With room tone throughout, so many dB under the singing."""
     f0, sung = (np.pad(each, round(seconds / HOP)) for each in (take.f0, take.sung))
     padded = take._replace(audio=np.pad(take.audio, seconds * take.rate), f0=f0, sung=sung)
-    return noise(padded, 45 + 10 * np.log10(len(take.f0) / len(f0)), slope=1)
+    return noise(padded, down + 10 * np.log10(len(take.f0) / len(f0)), slope=1)
 
 
 def slowed(take: Take, times: int = 3) -> Take:
@@ -151,6 +167,10 @@ CONDITIONS: dict[str, Callable[[Take], Take]] = {
     "second half 30 dB down": lambda take: quiet_half(take, 1),
     "between 5 s rests": between_rests,
     "rests with 60 Hz hum": lambda take: hum(between_rests(take), 25, 60),
+    "rests with accompaniment 40 dB down": lambda take: accompaniment(between_rests(take, down=60)),
+    "backing a third above, 12 dB down": lambda take: backing(take, 4),
+    "backing a fifth above, 12 dB down": lambda take: backing(take, 7),
+    "backing a fourth below, 12 dB down": lambda take: backing(take, -5),
     "slowed threefold": slowed,
     "an octave down": lambda take: transposed(take, -1),
     "an octave up": lambda take: transposed(take, 1),

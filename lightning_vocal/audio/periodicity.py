@@ -50,6 +50,8 @@ class Periodicity:
         self.lags = torch.arange(self._span.start, self._span.stop, **like)
         kept = min(int(bins), self._n_fft // 2) // 2 * 2
         self._fade = (torch.arange(kept, **like) * (math.pi / 2 / bins)).cos().square()
+        own = self._n_lags / self.lags  # each lag's frequency, in bins
+        self._fundamental = [edge.ceil().long().clamp_max(kept) for edge in (0.8 * own - 1, 1.2 * own + 1)]
         taps = torch.arange(-6 * self._factor, 6 * self._factor + 1, **like)
         self._lowpass = (taps / self._factor).sinc() * torch.hann_window(len(taps), False, **like)
         windows = [torch.hann_window(2 * self._half // shrink + 1, False, **like) for shrink in (1, 2)]
@@ -64,8 +66,9 @@ class Periodicity:
             for part, taper in zip((1 - share, share), tapers, strict=True)
         ]
 
-    def __call__(self, audio: Tensor, frames: range) -> tuple[Tensor, Tensor]:
-        """Map `(rows, samples)` to the periodicity `(rows, frames, lags)` and the dB `(rows, frames, 1)`."""
+    def __call__(self, audio: Tensor, frames: range) -> tuple[Tensor, Tensor, Tensor]:
+        """Map `(rows, samples)` to the periodicity and the share of power at each lag's own frequency, both
+        `(rows, frames, lags)`, and the dB `(rows, frames, 1)`."""
         long = self._cut(audio, frames)
         short = long[..., self._half // 2 : -self._half // 2]
         powers = [
@@ -87,7 +90,9 @@ class Periodicity:
             periodicity = periodicity + (
                 correlation[..., self._span] / (correlation[..., :1] + residual) * self._weights[shrink - 1]
             )
-        return periodicity, 10 * (level + _TINY).log10()
+        below = F.pad(powers[0].cumsum(-1), (1, 0))
+        low, high = (below[..., edge] for edge in self._fundamental)
+        return periodicity, (high - low) / (below[..., -1:] + _TINY), 10 * (level + _TINY).log10()
 
     def _cut(self, audio: Tensor, frames: range) -> Tensor:
         """The long windows `(rows, frames, samples)` at the lower rate, with zeros beyond the ends."""

@@ -16,12 +16,14 @@ from lightning_vocal.audio.periodicity import REACH_SECONDS, Periodicity, runnin
 from lightning_vocal.errors import UsageError
 
 F0_RANGE = (50.0, 2200.0)
-TRACKER_VERSION = 2  # raise it when results change, so that cached pitch is tracked again
+TRACKER_VERSION = 3  # raise it when results change, so that cached pitch is tracked again
 
 _CANDIDATES = 7  # voiced ones a frame
 _VOICING_THRESHOLD = 0.55  # the periodicity at which a frame is as likely voiced as not
 _OCTAVE_BONUS = 0.02  # a periodic sound repeats at every multiple of its period: prefer the shortest
 _NOISY_OCTAVE_BONUS = 0.1  # times the aperiodic share, since chance then lifts some multiple higher
+_HOLLOW_COST = 0.2  # two voices repeat together at a low pitch that neither sings, and where no power lies
+_HOLLOW_DB, _HOLLOW_RAMP_DB = -30.0, 10.0  # that cost sets in under this share of the power
 _JUMP_COST = 0.5  # an octave, at a hop of 10 ms
 _SWITCH_COST = 0.4  # between voiced and unvoiced, at a hop of 10 ms
 _NOTE_SECONDS = 0.2  # a shorter loud sound is a knock, and does not count as the loudest note
@@ -30,9 +32,12 @@ _TAIL_DB = 22.0  # a sound that fell this far within _TAIL_SECONDS, and is still
 _FALL_SECONDS, _FALL_DB = 0.1, 3.0
 _EDGE_SECONDS, _EDGE_DB = 0.02, 15.0  # a frame this far under its neighbour holds only leakage from it
 _RING_SLACK = 0.25  # the periodicity that vibrato and noise may cost a voice in that time
+_SURELY_PERIODIC = 0.9  # no whisper reaches it after that time
 _RAMP_DB = 20.0  # past any of these limits, this many dB make a frame unvoiced however periodic it is
 _RING_SECONDS = 0.005  # a whisper's resonance is periodic for less than this, and a voice for longer
 _BACKGROUND_DB = 40.0  # under the loudest note nearby
+_STEADY_SECONDS, _STEADY_RATIO = 0.1, 1.4  # a note keeps its pitch so nearly for so long
+_STRAY_SECONDS, _STRAY_RATIO = 0.9, 2.5  # a briefer pitch so far from all notes so near is a breath's
 _MAINS_HERTZ, _MAINS_TOLERANCE = (50.0, 60.0), 0.02
 _MAINS_DB = 6.0
 _MAINS_MARGIN = 0.05  # under the threshold: a voice can pass through the mains' pitch, but not stay there
@@ -81,10 +86,10 @@ def track_pitch(
         measure = Periodicity(sample_rate, hop_seconds, f_min * (1 - _MAINS_TOLERANCE), f_max, audio.device)
         for row, start in itertools.product(range(0, len(rows), batch), range(0, frames, chunk)):
             around = range(max(0, start - context), min(frames, start + chunk + context))
-            periodicity, level = measure(rows[row : row + batch], around)
-            hertz, strength = _candidates(periodicity, measure.lags, measure.lag_rate)
+            periodicity, share, level = measure(rows[row : row + batch], around)
+            hertz, strength = _candidates(periodicity, share, measure.lags, measure.lag_rate)
             strength = _without_hum(hertz, strength - _threshold(level, hop_seconds), level, hop_seconds)
-            path = _choose(hertz.clamp(f_min, f_max), strength, hop_seconds)
+            path = _without_strays(_choose(hertz.clamp(f_min, f_max), strength, hop_seconds), hop_seconds)
             f0[row : row + batch, start : start + chunk] = path[:, start - around.start :][:, :chunk]
     return f0.reshape(*audio.shape[:-1], frames)
 
@@ -99,7 +104,7 @@ def count_frames(audio: Tensor, sample_rate: int, hop_seconds: float) -> int:
     return 1 + int(audio.shape[-1] / hop + 1e-6)
 
 
-def _candidates(periodicity: Tensor, lags: Tensor, lag_rate: float) -> tuple[Tensor, Tensor]:
+def _candidates(periodicity: Tensor, share: Tensor, lags: Tensor, lag_rate: float) -> tuple[Tensor, Tensor]:
     """The likeliest peaks of `(rows, frames, lags)`: pitch and strength, `(rows, frames, candidates)`."""
     before, at, after = periodicity[..., :-2], periodicity[..., 1:-1], periodicity[..., 2:]
     # The vertex of the parabola through each peak and its neighbours.
@@ -109,7 +114,9 @@ def _candidates(periodicity: Tensor, lags: Tensor, lag_rate: float) -> tuple[Ten
     height = torch.where(height > 1, 1 / height, height)  # only a changing level exceeds 1
     height = height.where((at > before) & (at >= after), -1.0)
     bonus = _OCTAVE_BONUS + _NOISY_OCTAVE_BONUS * (1 - height.amax(-1, keepdim=True))
-    strength, best = (height - bonus * lags[1:-1].log2()).topk(min(_CANDIDATES, height.shape[-1]))
+    hollow = ((_HOLLOW_DB - 10 * share[..., 1:-1].log10()) / _HOLLOW_RAMP_DB).clamp(0, 1)
+    rank = height - bonus * lags[1:-1].log2() - _HOLLOW_COST * hollow
+    strength, best = rank.topk(min(_CANDIDATES, height.shape[-1]))
     period = lags[1:-1][best] + shift.gather(-1, best)
 
     # A short period is believed only if the sound is still like itself several periods later.
@@ -117,6 +124,9 @@ def _candidates(periodicity: Tensor, lags: Tensor, lag_rate: float) -> tuple[Ten
     times = (_RING_SECONDS * lag_rate / first).ceil().minimum((lags[-2] / first).floor().clamp_min(1))
     later = (times * first - lags[1]).round().long() + torch.arange(-1, 2, device=lags.device)
     lasting = height.gather(-1, later.clamp(0, height.shape[-1] - 1)).amax(-1, keepdim=True).relu()
+    # Beside a second voice, that holds only at their common period, which is hollow.
+    common = (height * (lags[1:-1] > _RING_SECONDS * lag_rate) * (hollow > 0)).amax(-1, keepdim=True)
+    lasting = lasting.where(common < _SURELY_PERIODIC, 1.0)
 
     # The bonus ranks a frame's candidates. It must not make a low voice less voiced than a high one.
     voicing = height.gather(-1, best[..., :1]).minimum(lasting + _RING_SLACK)
@@ -130,6 +140,15 @@ def _without_hum(f0: Tensor, strength: Tensor, level: Tensor, hop_seconds: float
     mains = torch.minimum(*((f0[..., :1] / hertz - 1).abs() for hertz in _MAINS_HERTZ)) < _MAINS_TOLERANCE
     excess = (strength[..., :1] + _MAINS_MARGIN).relu()
     return strength - excess * (mains & (level < floor + _MAINS_DB))
+
+
+def _without_strays(f0: Tensor, hop_seconds: float) -> Tensor:
+    """Unvoice the frames of `(rows, frames)` that are part of no note, and far from the notes nearby."""
+    half, reach = round(_STEADY_SECONDS / 2 / hop_seconds), round(_STRAY_SECONDS / hop_seconds)
+    steady = running(torch.maximum, f0, half, half) < _STEADY_RATIO * running(torch.minimum, f0, half, half)
+    lowest = running(torch.minimum, f0.where(steady, math.inf), reach, reach)
+    highest = running(torch.maximum, f0 * steady, reach, reach)
+    return f0.where((highest == 0) | ((lowest / _STRAY_RATIO < f0) & (f0 < highest * _STRAY_RATIO)), 0)
 
 
 def _threshold(level: Tensor, hop_seconds: float) -> Tensor:

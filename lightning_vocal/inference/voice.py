@@ -25,6 +25,8 @@ _OVER_FLOOR_DB, _UNDER_VOICE_DB = 6.0, 45.0  # between these, a sound can be par
 _VOICE_REACH = 0.5
 _ONSET, _RELEASE = 0.3, 0.1  # how long before and after a voice such a sound is
 _LEAD, _TRAIL = 0.1, 0.03  # kept around a note however quiet: a stop consonant begins in silence
+# Notes that stay so far under the loudest within this reach, for this span, are what a separator left behind.
+_BLEED_DB, _BLEED_REACH, _BLEED_SPAN = 44.0, 60.0, 2.0
 _HUM_HERTZ, _HUM_TOLERANCE, _HUM_SPAN = (50.0, 60.0, 100.0, 120.0, 150.0, 180.0), 0.01, 0.5
 
 
@@ -75,6 +77,9 @@ def detect(evidence: Evidence) -> Activity:
     at_mains = torch.stack([(f0 / hertz - 1).abs() < _HUM_TOLERANCE for hertz in _HUM_HERTZ]).any(0)
     hum = _most(_least(at_mains, _HUM_SPAN / 2), _FLOOR_REACH) & at_mains & ~over_floor
     notes = _most(_least((f0 > 0) & ~hum, _SHORTEST_NOTE / 2), _SHORTEST_NOTE / 2)
+    pitched = _least(level, _SHORTEST_NOTE / 2).where(notes, _SILENCE_DB)
+    faint = pitched < _most(pitched, _BLEED_REACH) - _BLEED_DB
+    notes &= ~_most(_least(faint, _BLEED_SPAN / 2), _BLEED_SPAN / 2)
     audible = over_floor & (level > _most(level, _VOICE_REACH) - _UNDER_VOICE_DB)
     joined = _reaching(notes, audible, _RELEASE) | _reaching(notes.flip(0), audible.flip(0), _ONSET).flip(0)
     padded = running(torch.maximum, notes, _frames(_TRAIL), _frames(_LEAD), dim=0)

@@ -140,3 +140,30 @@ def test_hum_in_the_rests_is_unvoiced(mains):
     hum = 0.03 * tone(mains, 16000, 8, seconds=3) + 1e-4 * torch.randn(48000)
     f0 = track_pitch(hum + torch.nn.functional.pad(sing([57], 1), (16000, 16000)), 16000)
     assert not f0[:90].any() and not f0[210:].any() and f0[110:190].all()
+
+
+@pytest.mark.parametrize("semitones", [3, 4, 7, -5, -7])
+def test_the_lead_is_followed_over_a_backing_voice_12_db_down(semitones):
+    lead = tone(440, 16000, 2) + tone(440, 16000)
+    backing = tone(440 * 2 ** (semitones / 12), 16000, 2)
+    found = track_pitch(lead + backing * lead.std() / backing.std() / 4, 16000)[5:-5]
+    assert (1200 * (found / 440).log2()).abs().max() < 50
+
+
+def test_a_real_lead_is_followed_over_a_fifth(data):
+    song = takes.labelled_song(data)
+    assert share_right(takes.backing(song, 7)) > share_right(song) - 0.05
+
+
+def test_a_whistle_in_a_breath_is_no_note_but_a_brief_note_and_a_high_one_are():
+    def heard(hertz, seconds):
+        parts = (
+            tone(200, 16000, 5),
+            torch.zeros(2400),
+            0.3 * tone(hertz, 16000, 1, seconds),
+            torch.zeros(2400),
+        )
+        return track_pitch(torch.cat(parts), 16000)[58:].max().item()
+
+    assert heard(1800, 0.05) == 0
+    assert [heard(400, 0.05), heard(1800, 0.2)] == pytest.approx([400, 1800], rel=0.02)

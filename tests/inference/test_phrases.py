@@ -92,3 +92,12 @@ def test_a_consonant_that_runs_into_a_note_is_part_of_it_and_one_apart_is_not():
     heard.level[135:150] = heard.level[40:55] = -40
     voice = detect(heard).voice
     assert voice[135:200].all() and not voice[:135].any()
+
+
+@pytest.mark.parametrize(("down", "kept"), [(30, True), (50, False)])
+def test_notes_far_under_the_singing_are_accompaniment_but_a_quiet_verse_is_sung(down, kept):
+    heard = evidence(1200)
+    heard.f0[100:1100], heard.level[100:1100] = 220, -10 - down
+    heard.level[100:300] = -10
+    voice = detect(heard).voice
+    assert voice[100:300].all() and voice[320:1100].tolist() == [kept] * 780
