@@ -1,7 +1,6 @@
 """Reading a mel spectrogram and a pitch curve from an `.npz` file."""
 
-import zipfile
-import zlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from lightning_vocal.errors import UsageError
 
 _MIN_HERTZ = 20
+_OTHER_NAMES = {"mel": r"(\w*_|log)?mel(s|_?spec\w*|_\w+)?|spec", "f0": r"\w*f0\w*|pitch", "uv": "uv"}
 
 
 class StoredFeatures(NamedTuple):
@@ -32,8 +32,13 @@ def read_npz(path: Path, sample_rate: int) -> StoredFeatures:
                 torch.from_numpy(file[key].astype(np.float32, copy=False)) if key in names else None
                 for key in ("mel", "f0", "uv")
             )
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except Exception:  # NumPy and zipfile raise whatever they run into
         raise UsageError(f"{path} is not an .npz file of numeric arrays.") from None
+    for key, pattern in _OTHER_NAMES.items():
+        if key not in names and (meant := [name for name in names if re.fullmatch(pattern, name.lower())]):
+            raise UsageError(f"{path} has the array `{meant[0]}` and no `{key}`. Rename it, or leave it out.")
     voiced = None
     if mel is not None:
         mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel

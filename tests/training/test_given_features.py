@@ -77,7 +77,7 @@ def test_a_given_f0_is_shifted_with_the_audio_and_an_edit_is_noticed():
         (lambda mel: {"f0": np.full(120, 200)}, "120 frames of f0"),
         (lambda mel: {"f0": np.full(60, 5.3)}, "must be in Hz"),
         (lambda mel: {"f0": np.array([{}])}, "numeric arrays"),
-        (lambda mel: {"pitch": mel}, "but holds pitch"),
+        (lambda mel: {"pitch": mel}, "has the array `pitch` and no `f0`"),
     ],
 )
 def test_features_that_do_not_fit_their_recording_are_named(arrays, message):
