@@ -4,10 +4,9 @@ import errno
 import hashlib
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,7 +16,7 @@ _UNSAFE = r"""
     | %(?=[0-9A-Fa-f]{2}|~)                                # would read as one of our escapes
     | ^/ | /$ | /(?=/)                                     # would leave an empty part
     | (?<![^/])\. | [.\ ](?=/)                             # "..", hidden, or trimmed by Windows
-    | (?<![^/])(?=(?i:con|prn|aux|nul|com\d|lpt\d)([./]|$)).  # a device on Windows
+    | (?<![^/])(?=(?i:con|prn|aux|nul|com\d|lpt\d)\ *([./]|$)).  # a device on Windows
 """
 PART_NAME = r"(\.[0-9a-f]{16})[0-9a-f]{16}\.part"
 _PUNCTUATION = '<>:"|?*'  # refused by Windows, FAT and some network shares
@@ -68,10 +67,18 @@ def require_writable(folder: str | os.PathLike[str]) -> None:
     if not existing.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder", str(existing))
     try:
-        with tempfile.TemporaryFile(dir=existing, prefix=".", buffering=0) as file:
-            file.write(bytes(4096))
+        _try_writing(existing)
     except OSError as error:
         raise OSError(error.errno, f"It cannot be written to ({error.strerror})", os.fspath(folder)) from None
+
+
+def _try_writing(folder: Path, name: str = "") -> None:
+    """Write a file and delete it. On Windows, `tempfile` would try again two billion times."""
+    path = folder / f".{name}{uuid.uuid4().hex}.part"
+    try:
+        path.write_bytes(bytes(4096))
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _nearest_existing(path: str | os.PathLike[str]) -> Path:
@@ -102,11 +109,10 @@ def _escape(name: str, keep_punctuation: bool) -> str:
 
 @lru_cache(maxsize=64)
 def _takes_punctuation(folder: Path) -> bool:
-    try:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{_PUNCTUATION}"):
-            return True
-    except OSError:
-        return False
+    with suppress(OSError):
+        _try_writing(folder, _PUNCTUATION)
+        return True
+    return False
 
 
 def _bytes(text: str) -> bytes:

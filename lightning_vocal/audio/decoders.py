@@ -27,6 +27,7 @@ MAX_SAMPLE_RATE = 384_000
 MAX_CHANNELS = 64
 BLOCK_VALUES = 1 << 18
 
+_IS_WINDOWS = os.name == "nt"
 _SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # libsndfile's subtypes; FLAC's are PCM
 # FFmpeg goes by a file's content, and its other demuxers would open the files and URLs that a playlist names.
 _DEMUXERS = "mp3,ogg,mov,aac,matroska,asf,wv,ape,amr,wav,flac,aiff"
@@ -51,6 +52,11 @@ def open_decoder(path: Path) -> Iterator[Decoder]:
             yield decoder
 
 
+def for_libsndfile(raw: BinaryIO) -> int | str:
+    """An open file's descriptor or, on Windows, where a library may have descriptors of its own, its name."""
+    return raw.name if _IS_WINDOWS else os.dup(raw.fileno())
+
+
 @contextmanager
 def _open_seekable(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
     import soundfile
@@ -70,7 +76,7 @@ def _open_seekable(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
             yield block
 
     try:
-        with Stream(os.dup(raw.fileno())) as file:
+        with Stream(for_libsndfile(raw)) as file:
             # libsndfile reads these only in part: an MP3 or Ogg under another extension, a FLAC of no length.
             if file.format == "OGG" or file.subtype.startswith("MPEG") or file.frames == 2**63 - 1:
                 raw.seek(0)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio.decoders import BLOCK_VALUES, Decoder, open_decoder
+from lightning_vocal.audio.decoders import BLOCK_VALUES, Decoder, for_libsndfile, open_decoder
 from lightning_vocal.audio.sources import Recording
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
@@ -206,7 +206,7 @@ def audio_writer(
     kind = "WAV" if samples < 2**30 - 2**20 else "RF64"
     with atomic_path(path) as temporary, temporary.open("wb", buffering=0) as raw:
         try:
-            with soundfile.SoundFile(os.dup(raw.fileno()), "w", sample_rate, 1, "FLOAT", format=kind) as file:
+            with soundfile.SoundFile(for_libsndfile(raw), "w", sample_rate, 1, "FLOAT", format=kind) as file:
                 yield lambda block: file.write(block.detach().float().cpu().numpy())
         except soundfile.LibsndfileError as error:
             raw.write(bytes(1 << 16))  # libsndfile says only "System error"; this raises the system's reason

@@ -5,6 +5,7 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lightning_vocal.errors import UsageError
 from lightning_vocal.files import unescaped
 
 AUDIO_SUFFIXES = SEEKABLE_SUFFIXES + COMPRESSED_SUFFIXES
+_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "desktop.ini", "lost+found")
 
 StrPath = str | os.PathLike[str]
 
@@ -101,14 +103,14 @@ def _named(paths: list[Path]) -> list[Recording]:
 
 
 def _name(path: Path, root: Path, *, extension: bool = False) -> str:
-    relative = path.relative_to(root)
+    relative = path.relative_to(root if root.parts else path.anchor)
     text = (relative if extension else relative.parent / relative.stem).as_posix()
     # macOS decomposes accents and kana, and an unpacked archive can leave bytes that are not UTF-8.
     return unicodedata.normalize("NFC", unescaped(os.fsencode(text).decode(errors="backslashreplace")))
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
+    return name.startswith(".") or name in _LITTER
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -125,7 +127,9 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _common_folder(paths: Iterable[Path]) -> Path:
-    return Path(os.path.commonpath({path.parent for path in paths}))
+    with suppress(ValueError):
+        return Path(os.path.commonpath({path.parent for path in paths}))
+    return Path()  # they are on several of Windows' drives
 
 
 def _tell_apart(recordings: list[Recording]) -> list[Recording]:

@@ -90,13 +90,30 @@ def allow_local_imports() -> None:
         sys.path.insert(0, str(Path.cwd()))
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that comes twice, of which YAML keeps the last. A date stays text."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"`{key.value}` comes a second time. Put its settings under the first"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def read_yaml(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return yaml.safe_load(read_text(path))
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
+    except Exception as error:  # converting a value raises Python's own errors
         raise UsageError(f"{path} is not valid YAML: {error}") from None
 
 

@@ -1,10 +1,13 @@
 """`fit`, `validate` and `test`: the run's folder is settled here; other options are LightningCLI's."""
 
 import argparse
+import locale
 import os
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+
+import yaml
 
 from lightning_vocal.cli.arguments import allow_local_imports, read_yaml
 from lightning_vocal.errors import UsageError
@@ -53,13 +56,17 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
 def _with_checked_configs(settings: Sequence[str]) -> Iterator[str]:
     """The settings, with old configs migrated. A syntax error is named before anything slow is loaded."""
     for before, setting in pairwise(["", *settings]):
-        yield setting
         flag, _, value = setting.partition("=")
         text = value if flag in _CONFIG_FLAGS else setting if before in _CONFIG_FLAGS else ""
         if not os.path.isfile(text):  # noqa: PTH113 (a config may be given as text too long for a path)
+            yield setting
             continue
         if not isinstance(config := read_yaml(path := Path(text)), dict):
             raise UsageError(f"{path} holds no settings. A config has the keys model, data and trainer.")
+        if path.read_bytes().isascii() or locale.getpreferredencoding(False).lower() == "utf-8":
+            yield setting
+        else:  # jsonargparse would read the file in Windows' code page, so it gets the text with escapes
+            yield setting.removesuffix(text) + yaml.serialize_all(yaml.compose_all(read_text(path)))
         match config:  # format 1 saved this value whether or not it had been chosen
             case {"format_version": 1, "model": {"init_args": {"resume_settings": "checkpoint"}}}:
                 if CONFIG_HEADER in read_text(path):

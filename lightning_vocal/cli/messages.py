@@ -1,5 +1,6 @@
 """How a command tells of what went wrong: in a few lines that name the file or the setting."""
 
+import io
 import re
 import sys
 import threading
@@ -26,6 +27,8 @@ def plain_messages(command: str) -> Iterator[None]:
         if not isinstance(failure.exc_value, OSError):
             hook(failure)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it has a code page that lacks "↓"
+        sys.stdout.reconfigure(errors="backslashreplace")
     hook, threading.excepthook = threading.excepthook, thread_failed
     formatter, warnings.formatwarning = warnings.formatwarning, warning_line
     try:
@@ -54,6 +57,8 @@ def parser_complaint(message: str) -> str:
     if missing := re.fullmatch(r"the following arguments are required: (\w+)", fault):
         name = f"{setting}.{missing[1]}".lstrip(".")
         return f"--{name} is missing. Give it on the command line or in a config, or see --help."
+    if number := re.search(r"PathLike object, not (?:int|float|bool)\s.*?Given value: (\S+)", message, re.S):
+        fault = f"YAML reads this path as the value {number[1]}. Put quotation marks around it."
     return f"{setting}: {fault}" if setting else fault
 
 

@@ -129,7 +129,9 @@ class Outputs:
                         parent.rmdir()
 
     def _key(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self.folder)).as_posix()
+        with suppress(ValueError):  # on Windows, no relative path leads to another drive
+            path = Path(os.path.relpath(path, self.folder))
+        return path.as_posix()
 
     def _remove_parts(self, path: Path) -> None:
         """Another process may be writing here, so those of other files go only once they are a day old."""
