@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,9 +50,18 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield temporary
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            _replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> Path:
+    """Windows refuses while another program has either file open, as a virus scanner does for a moment."""
+    for _ in range(20):
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(0.1)
+    raise PermissionError(errno.EACCES, "It is read-only, or open in another program", str(target))
 
 
 def part_prefix(path: Path) -> str:

@@ -74,6 +74,24 @@ def test_a_folder_that_refuses_is_tried_once(monkeypatch):
     assert files.safe_path("out", "who?/nul .x", ".wav") == Path("out/who%3F/%6Eul .x.wav")
 
 
+def test_a_file_that_is_open_elsewhere_is_waited_for_and_then_named(monkeypatch):
+    refusals, replace = [3], Path.replace
+
+    def busy(source, target):
+        refusals[0] -= 1
+        if refusals[0] >= 0:
+            raise PermissionError(13, "Access is denied", str(source))
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", busy)
+    monkeypatch.setattr(files.time, "sleep", lambda _: None)
+    files.write_text("scores.csv", "first")
+    refusals[0] = 1000
+    with pytest.raises(PermissionError, match=r"open in another program: 'scores\.csv'"):
+        files.write_text("scores.csv", "second")
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("scores.csv", "first")]
+
+
 def test_audio_needs_no_descriptor_shared_with_libsndfile(monkeypatch):
     monkeypatch.setattr(decoders, "_IS_WINDOWS", True)
     save_audio("歌.wav", audio := torch.rand(100), 16000)
