@@ -3,8 +3,10 @@
 import os
 import re
 import warnings
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -32,6 +34,8 @@ _SEEKS_EXACTLY = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # libsndfile's sub
 # FFmpeg goes by a file's content, and its other demuxers would open the files and URLs that a playlist names.
 _DEMUXERS = "mp3,ogg,mov,aac,matroska,asf,wv,ape,amr,wav,flac,aiff"
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS", b"\0")  # what lies between joined MP3s
+_SEEKS_BY_BYTE = ("mp3", "aac")  # they have no index, so FFmpeg would look for a time from their start
+_MARK_SECONDS = 1  # between the places that are noted to seek to: enough for any decoder to settle
 _SLACK_SECONDS = 0.25  # a container's duration may include the codec's delay and padding
 
 
@@ -114,9 +118,20 @@ def _check_size(log: str, path: Path) -> None:
 def _open_compressed(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
     import av
 
-    def read() -> Iterator[np.ndarray]:
-        done, end = 0, 0.0
-        frames: Iterator[Any] = chain([first], rest)
+    def read_part(start: int, stop: int) -> Iterator[np.ndarray]:
+        marks = _marks(path, size, path.stat().st_mtime_ns) if start > 30 * rate else []
+        if (at := bisect(marks, start, key=lambda mark: mark[0]) - 1) < 2:
+            return _part(read(chain([first], (frame for _, frame in rest)), 0), start, stop)
+        (_, earlier), (done, place) = marks[at - 1 : at + 1]
+        if marks[-1][0] > (stated - _SLACK_SECONDS) * rate:  # or it is cut short, which reading on will show
+            stop = min(stop, marks[-1][0])  # after a seek, FFmpeg keeps an MP3's padding
+        by_byte = container.format.name in _SEEKS_BY_BYTE
+        container.seek(earlier, stream=container.streams.audio[0], unsupported_byte_offset=by_byte)
+        frames = (frame for each, frame in _frames(container, path) if each >= place)
+        return _part(read(frames, done), start - done, stop - done)
+
+    def read(frames: Iterator[Any], done: int) -> Iterator[np.ndarray]:
+        end = 0.0
         # Joined files may differ in rate or channels, and a resampler takes one kind of frame.
         for _, alike in groupby(frames, lambda each: (each.sample_rate, each.layout.name, each.format.name)):
             converter = av.AudioResampler("fltp", rate=rate, frame_size=1 << 14)
@@ -139,28 +154,49 @@ def _open_compressed(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
         raise _unreadable(path, "it is empty")
     _check_ogg_end(raw, size, path)
     try:
-        options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-        with av.open(raw, "r", container_options=options, metadata_errors="ignore") as container:
+        with _container(raw) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise UsageError(f"{path} holds no audio.")
             stated, rest = _stated_seconds(container, size), _frames(container, path)
-            if (first := next(rest, None)) is None:
+            if (first := next(rest, (0, None))[1]) is None:
                 raise UsageError(f"{path} holds no audio.")
             rate = first.sample_rate
             _check_limits(path, rate, first.layout.nb_channels, stated)
-            yield Decoder(rate, None, lambda start, stop: _part(read(), start, stop))
+            yield Decoder(rate, None, read_part)
     except av.error.PatchWelcomeError:
         raise _unreadable(path, "it joins streams of different kinds") from None
     except av.FFmpegError as error:
         raise _unreadable(path, error.strerror) from None
 
 
-def _frames(container: Any, path: Path) -> Iterator[Any]:
-    """The first audio stream's frames. A packet that cannot be decoded is passed over, as players do."""
+def _container(raw: BinaryIO) -> Any:
     import av
 
-    seconds, damaged = 0.0, []
+    options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+    return av.open(raw, "r", container_options=options, metadata_errors="ignore")
+
+
+@lru_cache(maxsize=256)
+def _marks(path: Path, *version: int) -> list[tuple[int, int]]:
+    """Samples of a compressed file and their places, found by decoding it once. Empty if it joins streams."""
+    marks, done, rate, before = list[tuple[int, int]](), 0, 0, -(2**63)
+    with path.open("rb", buffering=0) as raw, _container(raw) as container:
+        for place, frame in _frames(container, path):
+            if place < before or frame.sample_rate != (rate := rate or frame.sample_rate):
+                return []
+            if place > before and (not marks or done >= marks[-1][0] + _MARK_SECONDS * rate):
+                marks.append((done, place))
+            done, before = done + frame.samples, place
+    return [*marks, (done, before + 1)]
+
+
+def _frames(container: Any, path: Path) -> Iterator[tuple[int, Any]]:
+    """The first audio stream's frames, each after its place to seek to. Damaged packets are passed over."""
+    import av
+
+    seconds, damaged, place, by_byte = 0.0, [], 0, container.format.name in _SEEKS_BY_BYTE
     for packet in container.demux(audio=0):
+        place = (packet.pos if by_byte else packet.pts) or place
         try:
             frames = packet.decode()
         except av.InvalidDataError:
@@ -169,7 +205,7 @@ def _frames(container: Any, path: Path) -> Iterator[Any]:
                 damaged.append(seconds)
         for frame in frames:
             seconds += frame.samples / frame.sample_rate
-            yield frame
+            yield place, frame
     if damaged and seconds:
         message = f"{path} is damaged at {damaged[0]:.1f} s. Packets that are left out: {len(damaged)}."
         warnings.warn(message, stacklevel=1)

@@ -11,7 +11,7 @@ import pytest
 import soundfile
 import torch
 
-from lightning_vocal.audio import find_recordings, load_audio
+from lightning_vocal.audio import Recording, decoders, find_recordings, load_audio
 
 RATE = 48000
 # Silence and then noise, so that a guess from the first frames' bit rate is wrong.
@@ -121,3 +121,29 @@ def test_a_playlist_under_an_audio_extension_opens_nothing(text):
     Path("take.m4a").write_text(text)
     with pytest.raises(ValueError, match=r"take\.m4a cannot be read as audio"):
         load_audio("take.m4a")
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "aac", "m4a"])
+def test_a_late_segment_is_the_same_samples_without_decoding_all_before_it(suffix, monkeypatch):
+    path = encode(f"long.{suffix}", 0.3 * np.sin((np.arange(40 * 8000 + 77) / 500) ** 1.5), 8000)
+    whole, rate = load_audio(path)
+    last = load_audio(Recording("last", path, (37, np.inf)))[0]
+    torch.testing.assert_close(last, whole[37 * rate :], rtol=0, atol=0.01 * (suffix != "mp3"))
+    decoded, frames = [], decoders._frames
+
+    def counted(*args):
+        for place, frame in frames(*args):
+            decoded.append(frame.samples)
+            yield place, frame
+
+    monkeypatch.setattr(decoders, "_frames", counted)
+    part = load_audio(Recording("part", path, (32.5, 33)))[0]
+    torch.testing.assert_close(part, whole[260_000:264_000], rtol=0, atol=0.01 * (suffix != "mp3"))
+    assert sum(decoded) < 6 * rate
+
+
+def test_the_last_segment_of_an_mp3_that_is_cut_short_is_refused():
+    path = encode("long.mp3", 0.3 * np.sin(np.arange(50 * 8000) / 5), 8000)
+    os.truncate(path, path.stat().st_size * 4 // 5)
+    with pytest.raises(ValueError, match="cut short"):
+        load_audio(Recording("last", path, (35, np.inf)))
