@@ -20,7 +20,7 @@ from lightning_vocal.audio.io import (
     save_audio,
 )
 from lightning_vocal.audio.mel import MelSpec
-from lightning_vocal.audio.notes import load_notes
+from lightning_vocal.audio.notes import load_notes, score_lyrics
 from lightning_vocal.audio.npz import read_npz
 from lightning_vocal.audio.periodicity import running
 from lightning_vocal.audio.pitch import track_pitch

@@ -1,4 +1,4 @@
-"""Reading a melody from a MIDI file, a DiffSinger script or a table."""
+"""Reading a melody from a MIDI file, a MusicXML score, a DiffSinger script or a table."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_vocal.audio import musicxml
 from lightning_vocal.audio.midi import Note, Parts, read_midi
 from lightning_vocal.errors import UsageError
 from lightning_vocal.tables import read_rows, read_table, read_text
@@ -33,10 +34,13 @@ _LOWEST, _HIGHEST, _HIGHEST_SUNG = 12, 127, 96  # MIDI notes. In Hz, no melody s
 _LONGEST_SCORE, _LONGEST_NOTE, _SAME_START, _SPREAD_CHORD = 6 * 3600, 60, 0.005, 0.03  # seconds
 _LEGATO = 0.1, 0.3  # a note may reach into the next by half of the shorter one, kept within these seconds
 _SCORES = dict.fromkeys((".mid", ".midi", ".kar", ".rmi"), read_midi)
+_SCORES |= dict.fromkeys(musicxml.SUFFIXES, musicxml.read_musicxml)
 
 
 def load_notes(path: str | os.PathLike[str]) -> Tensor:
-    """Read the melody of a MIDI, DiffSinger `.ds` or `.csv` file, as `Clip.notes` takes it.
+    """Read the melody of a MIDI, MusicXML, DiffSinger `.ds` or `.csv` file, as `Clip.notes` takes it.
+
+    MusicXML needs the `musicxml` extra.
 
     Returns:
         `(notes, 3)` in float64: start and end in seconds, and MIDI pitch. The notes are in order and do not
@@ -58,6 +62,16 @@ def load_notes(path: str | os.PathLike[str]) -> Tensor:
     table = torch.tensor(notes, dtype=torch.float64)
     table[:-1, 1] = table[:-1, 1].minimum(table[1:, 0])  # a note that is played legato ends at the next
     return table
+
+
+def score_lyrics(text: str, folder: Path) -> str:
+    """`text` itself or, if it is the path of a MusicXML score from `folder`, the words sung in it."""
+    if not text.lower().endswith(musicxml.SUFFIXES):
+        return text
+    path = folder / text.replace("\\", "/")
+    if not (lyrics := _sung_part(path, musicxml.read_musicxml(path))[1]):
+        raise UsageError(f"{path} holds no lyrics.")
+    return lyrics
 
 
 def _sung_part(path: Path, parts: Parts) -> tuple[list[Note], str]:

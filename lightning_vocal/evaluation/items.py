@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from lightning_vocal.audio import AUDIO_SUFFIXES, load_notes
+from lightning_vocal.audio import AUDIO_SUFFIXES, load_notes, score_lyrics
 from lightning_vocal.errors import UsageError
 from lightning_vocal.tables import read_table
 
@@ -69,7 +69,8 @@ def _item(row: dict[str, str], table: Path, line: int) -> Item:
     if "notes" in paths:
         load_notes(paths["notes"])  # a fault should show now, not after an hour of scoring
     group = unicodedata.normalize("NFC", row["group"]).casefold() if "group" in row else None
-    return Item(row.get("lyrics"), row.get("language"), paths.get("notes"), paths.get("prompt"), group)
+    lyrics = score_lyrics(row["lyrics"], table.parent) if "lyrics" in row else None
+    return Item(lyrics, row.get("language"), paths.get("notes"), paths.get("prompt"), group)
 
 
 def _plain(name: str) -> str:
