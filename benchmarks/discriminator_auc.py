@@ -1,4 +1,4 @@
-"""How soon the light recipe's discriminator tells real crops of unheard singers from a generator's.
+"""How soon the adversarial recipe's discriminator tells real crops of unheard singers from a generator's.
 
     python -m benchmarks.discriminator_auc TRAINING HELD_OUT [MODEL]
 

@@ -2,8 +2,10 @@
 
     python -m benchmarks.vocoder_quality RECORDINGS [NAME=MODEL ...] [--figure spectrograms.png]
 
-It needs pesq, pyworld and librosa. Each figure is a mean over the recordings, but a change of level is the
-largest of any. These measures favour whatever matches a spectrum, so look at the figure too, and listen.
+Keep RECORDINGS out of every model's training: the output names them. It needs pesq, pyworld, librosa and the
+`aesthetics` extra. The f0 is continuous, as OpenUtau's is. Each figure is a mean over the recordings, but the
+peak and the change of level are the largest of any, and periodicity is a mean over all frames of its kind.
+A score can be pleased while the sound gets worse, so look at the figure too, and listen.
 """
 
 import argparse
@@ -17,16 +19,28 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
-from lightning_vocal.audio import Clip, MelSpec, fill_unvoiced, find_recordings, frame_pitch, load_audio
-from lightning_vocal.metrics import PESQ, MultiResolutionSTFT, PitchAccuracy
+from lightning_vocal.audio import (
+    Clip,
+    MelSpec,
+    fill_unvoiced,
+    find_recordings,
+    frame_pitch,
+    load_audio,
+    track_pitch,
+)
+from lightning_vocal.metrics import PESQ, Aesthetics, Periodicity, PitchAccuracy
+from lightning_vocal.metrics.periodicity import band_periodicity
 from lightning_vocal.vocoder import SourceFilter, load_vocoder, transpose_mel
 
 SPEC = MelSpec()
 RATE, HOP = SPEC.sample_rate, SPEC.hop_length
+BANDS = {"sibilants": (3000, 10000), "breaths": (1000, 8000), "vowel_top": (5000, 10000)}  # in Hz
+KEPT = "aesthetics_ce", "pesq", "pitch_accuracy", "unvoiced_buzz"
 
 
 @dataclass(frozen=True)
 class Condition:
+    loud: bool = False  # each recording peaks at -1 dBFS
     blurred: bool = False
     semitones: int = 0
     f0_alone: bool = False  # otherwise the mel's harmonics move too, unless the model is pitch-controllable
@@ -34,6 +48,7 @@ class Condition:
 
 CONDITIONS = {
     "true": Condition(),
+    "loud": Condition(loud=True),
     "blurred": Condition(blurred=True),
     "+7": Condition(semitones=7),
     "-7": Condition(semitones=-7),
@@ -43,11 +58,27 @@ CONDITIONS = {
 
 
 class Song:
-    def __init__(self, path):
+    def __init__(self, path, loud=False):
         audio, _ = load_audio(path, RATE)
+        audio = audio * (10 ** (-1 / 20) / audio.abs().max() if loud else 1)
         self.audio = audio[: len(audio) // HOP * HOP]
         self.mel, self.f0 = SPEC(self.audio)[None], frame_pitch(self.audio, SPEC)[None]
         self.blurred = F.avg_pool2d(self.mel, 3, stride=1, padding=1, count_include_pad=False)
+        # Within 50 dB of the loudest, an unvoiced frame is a sibilant if most of its power is above 3 kHz.
+        f0 = track_pitch(self.audio, RATE)
+        self.pitch = fill_unvoiced(f0[None])
+        low, high = band_periodicity(self.audio, RATE, self.pitch, ((50, 3000), (3000, 10000)))[1].T
+        unvoiced = (f0 == 0) & (low + high > 1e-5 * (low + high).max())
+        self.kinds = unvoiced & (high > low), unvoiced & (high <= low), f0 > 0
+
+    def periodicity(self, audio):
+        """For each of `BANDS`, its periodicity in the frames of that kind."""
+        found = band_periodicity(audio, RATE, self.pitch, tuple(BANDS.values()))[0].T
+        return {name: band[kind].tolist() for name, band, kind in zip(BANDS, found, self.kinds, strict=True)}
+
+
+def recording(song, condition):
+    return None if condition.blurred or condition.semitones else song.audio
 
 
 def sing(generator, song, condition):
@@ -95,16 +126,21 @@ def griffin_lim(song, condition):
 
 
 @cache
-def metrics(condition):
-    pitch = PitchAccuracy(align="none", semitones=condition.semitones)
-    return [pitch] if condition.semitones else [PESQ(), MultiResolutionSTFT(), pitch]
+def metrics(semitones):
+    pitch = PitchAccuracy(align="none", semitones=semitones)
+    return [pitch] if semitones else [Aesthetics(), PESQ(), pitch, Periodicity()]
 
 
 def score(audio, song, condition):
-    clips = [Clip(audio, RATE, reference=song.audio)]
-    scores = {key: value for metric in metrics(condition) for key, value in metric.score(clips)[0].items()}
-    kept = {key: float(scores[key]) for key in ("pesq", "mstft", "pitch_accuracy") if key in scores}
-    return kept | {"level_db": 20 * (audio.norm() / song.audio.norm()).log10().item()}
+    """Lists of values by name."""
+    scores = {}
+    for metric in metrics(condition.semitones):
+        reference = None if isinstance(metric, Aesthetics) else song.audio  # the recording has its own row
+        scores |= metric.score([Clip(audio, RATE, reference)])[0]
+    level = 20 * (audio.norm() / song.audio.norm()).log10().item()
+    kept = {key: [scores[key]] for key in KEPT if key in scores}
+    kept |= {} if condition.semitones else song.periodicity(audio)
+    return kept | {"level_db": [level], "peak": [audio.abs().max().item()]}
 
 
 def measure(system, songs, condition):
@@ -118,10 +154,11 @@ def measure(system, songs, condition):
         seconds += time.process_time() - start
         sung.append(audio)
         for key, value in score(audio, song, condition).items():
-            scores[key].append(value)
+            scores[key] += value
     summary = {key: np.mean(values) for key, values in scores.items()}
     summary["level_db"] = max(scores["level_db"], key=abs)
-    summary["times_real_time"] = sum(map(len, sung)) / RATE / seconds
+    summary["peak"] = max(scores["peak"])
+    summary["times_real_time"] = sum(map(len, sung)) / RATE / max(seconds, 1e-3)
     return summary, sung[0]
 
 
@@ -157,19 +194,21 @@ def main():
     torch.set_num_threads(1)
 
     untrained = {
+        "recording": recording,
         "WORLD": world,
         "Griffin-Lim": griffin_lim,
-        "untrained": partial(sing, SourceFilter().eval()),
+        "untrained": partial(sing, SourceFilter(version=2).eval()),
     }
     systems = {} if args.models_only else untrained
     for name, _, path in (model.partition("=") for model in args.models):
         systems[name] = partial(sing, load_vocoder(path, mel_spec=SPEC))
-    songs = [Song(recording.path) for recording in find_recordings(args.recordings)]
-    pictures = [("recording", songs[0].audio)]
+    found, pictures = find_recordings(args.recordings), []
+    print("Held out:", ", ".join(each.name for each in found))
+    read = cache(lambda loud: [Song(each.path, loud) for each in found])
     for title in args.conditions:
         print(f"\n{title}")
         for name, system in systems.items():
-            if result := measure(system, songs, CONDITIONS[title]):
+            if result := measure(system, read(CONDITIONS[title].loud), CONDITIONS[title]):
                 print(
                     f"  {name:20}", *(f"{key} {value:.3f} " for key, value in result[0].items()), flush=True
                 )

@@ -20,6 +20,7 @@ _ROWS = {
     "val/mel_l1": ("Mel distance", "lower", ".2f"),
     "val/mcd": ("Mel-cepstral distortion, dB", "lower", ".1f"),
     "val/mstft": ("Multi-resolution STFT distance", "lower", ".2f"),
+    "val/unvoiced_buzz": ("Buzz in consonants and breaths", "lower", ".2f"),
     "val/pitch_accuracy": ("Pitch within 50 cents", "higher", ".1%"),
 }
 
@@ -94,7 +95,7 @@ def _report(
         )
     console.print(table)
     console.print(
-        "  It matches a true mel untrained. Training is for blurred mels, as acoustic models make them.\n",
+        "  It matches a true mel untrained. Training is for consonants and for blurred mels.\n",
         style="dim",
     )
 

@@ -10,7 +10,7 @@ def export(
     checkpoint: str,
     out: Path,
     *,
-    format: Literal["safetensors", "openvpi", "onnx", "openutau", "espnet"] | None = None,
+    format: Literal["safetensors", "openvpi", "onnx", "openutau", "dsvocoder", "espnet"] | None = None,
     no_noise: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -18,15 +18,15 @@ def export(
 
     Args:
         checkpoint: A run's folder, a checkpoint, an export or an openvpi folder.
-        out: A .safetensors, .onnx, .oudep (OpenUtau) or .pth (ESPnet) file, or a folder for openvpi.
+        out: A .safetensors, .onnx, .oudep (OpenUtau) or .pth (ESPnet) file, or a folder.
         format: By default, OUT's extension tells. openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read.
-            onnx and openutau need the `onnx` extra. espnet is for an ESPnetGANModule's checkpoint.
-        no_noise: For onnx and openutau, write a graph that draws no random numbers.
+            dsvocoder is the folder that a voicebank ships its vocoder in. It, onnx and openutau need the
+            `onnx` extra. espnet is for an ESPnetGANModule's checkpoint.
+        no_noise: For onnx, openutau and dsvocoder, write a graph that draws no random numbers.
         overwrite: Replace an earlier export, but never an input or any other file.
     """
-    check_flag(
-        not no_noise or out.suffix.lower() in (".onnx", ".oudep"), "--no-noise is for onnx and openutau"
-    )
+    is_graph = format == "dsvocoder" or out.suffix.lower() in (".onnx", ".oudep")
+    check_flag(is_graph or not no_noise, "--no-noise is for onnx and openutau, and for dsvocoder")
 
     from lightning_vocal.vocoder import (
         check_export,

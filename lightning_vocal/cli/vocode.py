@@ -35,7 +35,8 @@ def vocode(
     """Resynthesize recordings, or .npz files of `mel` and `f0` (Hz), as OUT/<name>.wav.
 
     Args:
-        model: A run's folder, a checkpoint, an export or an openvpi folder.
+        model: A run's folder, a checkpoint, an export, an openvpi folder, or anyone's .oudep or dsvocoder
+            folder, which needs the `onnx` extra.
         paths: Files, folders, file lists or wav.scp.
         out: The folder to write to.
         semitones: Transpose up or down.
@@ -57,7 +58,7 @@ def vocode(
     import torch
 
     from lightning_vocal.audio import AUDIO_SUFFIXES, find_recordings
-    from lightning_vocal.vocoder import load_vocoder, vocode_file
+    from lightning_vocal.vocoder import Generator, PackagedVocoder, is_package, load_vocoder, vocode_file
 
     tracking = pitch_options(tracker, f0_range)
     sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
@@ -67,7 +68,14 @@ def vocode(
         not all(is_npz) or (tracker, f0_range) == ("builtin", None),
         "--tracker and --f0-range are for recordings; an .npz file brings its own f0",
     )
-    generator = load_vocoder(model).to(choose_device(device))
+    if is_package(package := Path(model).expanduser()):
+        check_flag(
+            device in (None, "cpu") and math == "fp32" and not no_noise,
+            "A vocoder for OpenUtau runs on the CPU as it was exported: drop --device, --math and --no-noise",
+        )
+        generator: Generator = PackagedVocoder(package)
+    else:
+        generator = load_vocoder(model).to(choose_device(device))
     generator.stochastic = not no_noise
     jobs = [(source, safe_path(out, source.name, ".wav")) for source in sources]
     outputs = Outputs(out, "vocode", overwrite=overwrite, inputs=[source.path for source in sources])

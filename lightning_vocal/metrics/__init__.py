@@ -8,7 +8,7 @@ from lightning_vocal.metrics.frechet import FrechetDistance
 from lightning_vocal.metrics.lyrics import LyricsError
 from lightning_vocal.metrics.mcd import MelCepstralDistortion
 from lightning_vocal.metrics.models import FromTorchMetrics, NoReference
-from lightning_vocal.metrics.periodicity import Periodicity, band_periodicity
+from lightning_vocal.metrics.periodicity import Periodicity
 from lightning_vocal.metrics.pesq import PESQ
 from lightning_vocal.metrics.pitch import PitchAccuracy, drawing_options
 from lightning_vocal.metrics.runner import Failure, Runner, Scores, States

@@ -71,7 +71,6 @@ def band_periodicity(
     audio: Tensor,
     sample_rate: int,
     pitches: Tensor,
-    hop_seconds: float = _HOP_SECONDS,
     bands: tuple[tuple[int, int], ...] = _BANDS,
 ) -> tuple[Tensor, Tensor]:
     """The periodicity at the best of `pitches` `(curves, frames)`, and the power. Both are `(frames, bands)`.
@@ -86,7 +85,7 @@ def band_periodicity(
     hertz = torch.fft.rfftfreq(size, 1 / sample_rate, dtype=audio.dtype).to(audio)
     members = torch.stack([(low <= hertz) & (hertz < high) for low, high in bands], dim=1).to(audio)
     pieces = F.pad(audio, (width // 2, width)).unfold(0, width, 1)
-    centres = (torch.arange(pitches.shape[1]).double() * hop_seconds * sample_rate).round().long()
+    centres = (torch.arange(pitches.shape[1]).double() * _HOP_SECONDS * sample_rate).round().long()
     periods = (1 / pitches.where(pitches > 0, _NO_PITCH)).clamp(max=_WINDOW_SECONDS / 2)
     correlations, powers = [], []
     for at, period in zip(centres.split(_BLOCK_FRAMES), periods.split(_BLOCK_FRAMES, 1), strict=True):

@@ -1,4 +1,4 @@
-"""The demo's training run: the `light` recipe, shortened, with a quiet display."""
+"""The demo's training run: the `light` recipe, with a discriminator near the end and a quiet display."""
 
 import logging
 import warnings
@@ -22,7 +22,13 @@ from lightning_vocal.callbacks import SVSValidation
 from lightning_vocal.distributed import cluster_plugins
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import safe_path
-from lightning_vocal.metrics import MelCepstralDistortion, MelDistance, MultiResolutionSTFT, PitchAccuracy
+from lightning_vocal.metrics import (
+    MelCepstralDistortion,
+    MelDistance,
+    MultiResolutionSTFT,
+    Periodicity,
+    PitchAccuracy,
+)
 from lightning_vocal.outputs import Outputs
 from lightning_vocal.training.data import SingingData
 from lightning_vocal.training.module import SingingVocoder
@@ -71,6 +77,7 @@ def train_demo(
             MelCepstralDistortion(align="none"),
             MultiResolutionSTFT(),
             PitchAccuracy(align="none", **tracking),
+            Periodicity(**tracking),
         ],
         audio_samples=-1,
         logged_samples=2,
@@ -105,15 +112,16 @@ def train_demo(
     return display.scores[0], display.scores[-1]
 
 
-def _recipe(part: str) -> dict[str, Any]:
-    return yaml.safe_load((Path(__file__).with_name("recipes") / "light.yaml").read_bytes())[part]
+def _recipe(part: str, name: str = "light") -> dict[str, Any]:
+    return yaml.safe_load((Path(__file__).with_name("recipes") / f"{name}.yaml").read_bytes())[part]
 
 
 def _vocoder(steps: int) -> SingingVocoder:
-    """The recipe's, with a shorter schedule, no pitch control, and a discriminator near the end."""
+    """The recipe's, with its own schedule, no pitch control, and a discriminator near the end."""
     from jsonargparse import ArgumentParser  # here, as training from Python does not need it
 
     model, start = _recipe("model"), steps - steps // _ADVERSARIAL_DIVISOR - 1
+    model["init_args"] |= _recipe("model", "adversarial")["init_args"]
     model["init_args"] |= {"discriminator_start_step": start, "pitch_control_prob": 0}
     model["init_args"]["generator_scheduler"]["init_args"]["T_max"] = steps
     parser = ArgumentParser()

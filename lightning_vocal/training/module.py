@@ -1,6 +1,7 @@
 """The vocoder's training task."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -13,13 +14,14 @@ from torch import Tensor, nn
 from lightning_vocal.audio import Clip, MelSpec, fill_unvoiced
 from lightning_vocal.errors import UsageError, require, require_choice
 from lightning_vocal.gan import GANModule
-from lightning_vocal.training.augment import blur_randomly, transpose_randomly
+from lightning_vocal.training.augment import blur_randomly, transpose_randomly, vary_recordings
 from lightning_vocal.vocoder import (
     DESCRIPTION_KEY,
     DISCRIMINATOR_KEY,
     Generator,
     NSFHiFiGAN,
     SingingDiscriminator,
+    SourceFilter,
     StoredDiscriminator,
     describe,
     describe_discriminator,
@@ -50,12 +52,17 @@ class SingingVocoder(GANModule):
         warm_start_discriminator: True also takes the discriminator from `warm_start`, which must be a
             training checkpoint, ours or openvpi's. With "auto", the file's network replaces
             `discriminator` if the file has one.
+        discriminator_start_step: Until this step only the generator trains. None is never, and then no
+            discriminator is built.
         pitch_control_prob: The share of a batch whose mel is moved to another pitch while its f0 and audio
             stay, which teaches f0 to override the mel. The generator is marked `pitch_controllable`.
         pitch_control_semitones: The furthest that such a mel is moved, up or down.
         mel_blur_prob: The share of a batch whose mel is blurred, as an acoustic model's is.
+        consonant_prob: The share of a batch that gets a made-up consonant or a moment of silence.
+        colour_prob: The share of a batch that is filtered, as if by another microphone.
         loss_weights: Changes to the weights `mel` 45, `feature_matching` 2, and 1 for `adversarial`
             and the discriminator's `real` and `fake`. A weight for `stft` adds a multi-resolution STFT loss.
+            A `SourceFilter` of version 2 also has `voicing`, with the weight 1.
     """
 
     def __init__(
@@ -65,26 +72,36 @@ class SingingVocoder(GANModule):
         *,
         warm_start: str | os.PathLike | None = None,
         warm_start_discriminator: bool | Literal["auto"] = False,
+        discriminator_start_step: int | None = 0,
         pitch_control_prob: float = 0.0,
         pitch_control_semitones: float = 12.0,
         mel_blur_prob: float = 0.0,
+        consonant_prob: float = 0.0,
+        colour_prob: float = 0.0,
         loss_weights: Mapping[str, float | Callable[[int], float]] | None = None,
         **options: Any,
     ) -> None:
-        for name, prob in {"pitch_control_prob": pitch_control_prob, "mel_blur_prob": mel_blur_prob}.items():
+        probs = {"pitch_control_prob": pitch_control_prob, "mel_blur_prob": mel_blur_prob}
+        for name, prob in (probs | {"consonant_prob": consonant_prob, "colour_prob": colour_prob}).items():
             require(name, prob, 0 <= prob <= 1, "from 0 to 1")
         semitones = pitch_control_semitones
         require("pitch_control_semitones", semitones, 0 < semitones <= 24, "above 0 and at most 24")
         generator = _starting_generator(generator, warm_start)
-        discriminator = _starting_discriminator(discriminator, warm_start, warm_start_discriminator)
+        if discriminator_start_step is not None:
+            discriminator = _starting_discriminator(discriminator, warm_start, warm_start_discriminator)
+        elif discriminator is None and not warm_start_discriminator:
+            discriminator, discriminator_start_step = _NoDiscriminator(), sys.maxsize
+        else:
+            raise UsageError("A discriminator needs a discriminator_start_step, since None means never.")
         super().__init__(
             generator.train(),
             discriminator,
+            discriminator_start_step=discriminator_start_step,
             loss_weights={**_LOSS_WEIGHTS, **(loss_weights or {})},
             **options,
         )
         self.pitch_control_prob, self.pitch_control_semitones = pitch_control_prob, semitones
-        self.mel_blur_prob = mel_blur_prob
+        self.mel_blur_prob, self.consonant_prob, self.colour_prob = mel_blur_prob, consonant_prob, colour_prob
         if pitch_control_prob and isinstance(generator, Generator):
             generator.arguments["pitch_controllable"] = True
         self.mel_spec: MelSpec = generator.mel_spec  # type: ignore[assignment]
@@ -94,16 +111,16 @@ class SingingVocoder(GANModule):
         self.description = describe(generator)
         self._discriminator_description = describe_discriminator(discriminator)
         self._items_are_independent = type(discriminator) is SingingDiscriminator
+        self._tells_voicing = isinstance(generator, SourceFilter) and generator.voicing is not None
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        if self.consonant_prob or self.colour_prob:
+            batch = vary_recordings(batch, self.mel_spec, self.consonant_prob, self.colour_prob)
+        super().training_step(batch, batch_idx)
 
     def generate(self, batch: dict[str, Any]) -> Tensor:
         """The waveform for a batch's `mel` and `f0`, `(batch, 1, samples)`."""
-        mel, f0 = batch["mel"], batch["f0"]
-        if self.training and self.pitch_control_prob:
-            mel = transpose_randomly(
-                mel, f0, self.mel_spec, self.pitch_control_prob, self.pitch_control_semitones
-            )
-        if self.training and self.mel_blur_prob:
-            mel = blur_randomly(mel, self.mel_blur_prob)
+        mel, f0 = self._spoiled(batch["mel"], batch["f0"]), batch["f0"]
         if getattr(self.generator, "continuous_f0", False):
             filled = fill_unvoiced(f0)
             if self.training:  # trackers give zeros and DiffSinger never does: learn to sing from both
@@ -122,6 +139,14 @@ class SingingVocoder(GANModule):
             )
         return fake
 
+    def _spoiled(self, mel: Tensor, f0: Tensor) -> Tensor:
+        """The mel as the generator gets it: in training, some items are transposed and some are blurred."""
+        if self.training and self.pitch_control_prob:
+            mel = transpose_randomly(
+                mel, f0, self.mel_spec, self.pitch_control_prob, self.pitch_control_semitones
+            )
+        return blur_randomly(mel, self.mel_blur_prob) if self.training and self.mel_blur_prob else mel
+
     @shared_weights()
     def discriminator_loss(self, batch: dict[str, Any], fake: Tensor) -> dict[str, Tensor]:
         real = batch["audio"][:, None]
@@ -138,6 +163,13 @@ class SingingVocoder(GANModule):
         losses = {"mel": F.l1_loss(self.loss_mel(fake), self.loss_mel(real))}
         if self.loss_weights.keys() & {"stft", "generator/stft"}:
             losses["stft"] = multi_resolution_stft(fake[:, 0], real[:, 0])
+        if self._tells_voicing:
+            mel, f0 = (
+                torch.cat([batch["mel"], self._spoiled(batch["mel"], batch["f0"])]),
+                batch["f0"].repeat(2, 1),
+            )
+            odds = self.generator(mel, fill_unvoiced(f0), voicing=True)
+            losses["voicing"] = F.binary_cross_entropy_with_logits(odds, (f0 > 0).float())
         if self.adversarial:  # in two calls, as one would backpropagate through the real half too
             maps = self.discriminator(fake)
             losses["adversarial"] = least_squares(maps, 1.0)
@@ -193,11 +225,27 @@ class SingingVocoder(GANModule):
         super().on_load_checkpoint(checkpoint)
 
 
+class _NoDiscriminator(nn.Module):
+    """Stands in for a discriminator that never trains, with the one weight that an optimizer needs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unused = nn.Parameter(torch.zeros(1))
+
+
 def _starting_generator(given: nn.Module | None, warm_start: str | os.PathLike | None) -> nn.Module:
     if given is None:
         return NSFHiFiGAN() if warm_start is None else load_vocoder(warm_start)
     if not isinstance(getattr(given, "mel_spec", None), MelSpec):
         raise UsageError(f"The generator, a {type(given).__name__}, needs a MelSpec as its `mel_spec`.")
+    if warm_start is not None and type(given) is SourceFilter and given.version > 1:
+        stored = load_vocoder(warm_start, mel_spec=given.mel_spec)
+        if isinstance(stored, SourceFilter) and stored.version == 1:
+            rank_zero_warn(
+                f"{warm_start} is a SourceFilter of version 1, and goes on as one. A new run gets 2."
+            )
+            arguments: dict[str, Any] = given.arguments | {"version": 1}
+            given = SourceFilter(given.mel_spec, **arguments)
     if warm_start is not None:
         load_weights_into(given, warm_start)
     return given

@@ -1,6 +1,7 @@
 """A recording, or an `.npz` file of mel and f0, through a generator and into a WAV file."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -54,7 +55,8 @@ def vocode_file(
         "target", str(target), not (target.exists() and target.samefile(path)), "another file than source"
     )
     require_writable(target.parent)
-    spec, ratio, device = generator.mel_spec, 2 ** (semitones / 12), next(generator.parameters()).device
+    spec, ratio = generator.mel_spec, 2 ** (semitones / 12)
+    device = next(generator.parameters(), torch.empty(0)).device
     slides_mel = semitones and not generator.arguments.get("pitch_controllable")
 
     def read_mel(frames: slice) -> Tensor:
@@ -68,12 +70,18 @@ def vocode_file(
         audio_writer(target, spec.sample_rate, features.samples) as write,
         torch.autocast(device.type, torch.bfloat16) if math == "bf16" else nullcontext(),
     ):
-        left = features.samples
+        left, peak = features.samples, 0.0
         for chunk in generator.stream(read_mel, features.f0[None] * ratio):
             audio = chunk[0, 0, :left].cpu()
             if not audio.isfinite().all():
                 raise UsageError(f"The vocoder gave NaN or infinity for {source}.")
             write(audio)
-            left -= len(audio)
+            left, peak = left - len(audio), max(peak, audio.abs().max().item() if len(audio) else 0)
             if progress is not None:
                 progress(len(audio) / features.samples)
+    if peak > 1:
+        warnings.warn(
+            f"Vocoded, {source} peaks at {peak:.2f} times full scale. The file holds that, but it will clip "
+            "when it is played or converted, so turn it down.",
+            stacklevel=2,
+        )

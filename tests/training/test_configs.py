@@ -8,9 +8,10 @@ import soundfile
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_vocal import UsageError
 from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.cli import main
-from lightning_vocal.vocoder import load_vocoder
+from lightning_vocal.vocoder import SingingVocoder, find_weights, load_vocoder
 from tests.ranks import run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples/vocoder"
@@ -62,8 +63,19 @@ def assert_trained_and_validated():
     assert logged("val/mel_l1")[-1] > 0
 
 
-def test_light():
-    fit(["light"], {"model.discriminator_start_step": 0})
+def test_light_builds_no_discriminator_and_watches_buzz_and_peak_from_the_start():
+    fit(["light"], {})
+    assert len(logged("train/generator/voicing")) == len(logged("val/peak")) == 2
+    assert len(logged("val/periodicity_error")) == 2
+    state = torch.load(find_weights("run"), weights_only=True)["state_dict"]
+    assert sum(value.numel() for key, value in state.items() if not key.startswith("generator.")) == 1
+    main(["fit", "--out", "run", "--resume", "--trainer.max_steps", "4"])
+    with pytest.raises(UsageError, match="generator alone"):
+        SingingVocoder(warm_start="run", warm_start_discriminator=True)
+
+
+def test_light_with_the_adversarial_losses():
+    fit(["light", "adversarial"], {"model.discriminator_start_step": 0})
     assert_trained_and_validated()
     assert type(load_vocoder("run")).__name__ == "SourceFilter"
 

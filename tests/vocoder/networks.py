@@ -20,6 +20,7 @@ GENERATORS = {
         upsample_kernels=[4, 8, 11, 7],
     ),
     "source-filter": lambda: stirred(SourceFilter(channels=4, layers=2, rounds=2)),
+    "source-filter-2": lambda: stirred(SourceFilter(channels=4, layers=2, rounds=2, version=2)),
     "light": lambda: HarmonicNoise(channels=8),
     "light-odd-hop": lambda: HarmonicNoise(
         MelSpec(22050, 1024, 1024, 275, 80, 0, 8000, log_base=10, power=2), channels=8, layers=1
@@ -30,6 +31,8 @@ GENERATORS = {
 def stirred(generator):
     """As it is built, its network has no effect."""
     torch.nn.init.normal_(generator.last.weight, std=0.05)
+    if generator.voicing is not None:
+        torch.nn.init.normal_(generator.voicing.last.weight, std=0.05)
     return generator
 
 

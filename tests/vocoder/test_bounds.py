@@ -47,11 +47,11 @@ def decibels_over(audio, mel, spec):
     return 20 * ((frames * window).norm(dim=-1) / window.norm() / stated).log10()
 
 
-@pytest.mark.parametrize("rounds", [1, 4, 12])
+@pytest.mark.parametrize(("rounds", "version"), [(1, 1), (4, 1), (12, 1), (1, 2), (4, 2)])
 @pytest.mark.parametrize("scale", [0.1, 1, 100, 1e30])
-def test_no_weights_take_a_source_filter_30_decibels_over_its_mel(rounds, scale):
+def test_no_weights_take_a_source_filter_30_decibels_over_its_mel(rounds, version, scale):
     for _ in range(3):
-        generator = scrambled(SourceFilter(channels=4, layers=2, rounds=rounds), scale)
+        generator = scrambled(SourceFilter(channels=4, layers=2, rounds=rounds, version=version), scale)
         for mel, f0 in extreme_inputs(generator.mel_spec, math.inf):
             audio = generator.vocode(mel, f0, chunk_frames=16)
             assert audio.isfinite().all() and decibels_over(audio, mel, generator.mel_spec).max() < 30.01

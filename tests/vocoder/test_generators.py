@@ -125,6 +125,9 @@ def test_one_frame_gradients_and_pickling(name):
     mel, f0 = inputs(generator, 12)
     assert generator(mel[..., :1], f0[:, :1]).shape == (1, 1, generator.mel_spec.hop_length)
     generator(mel, f0).square().sum().backward()
+    if getattr(generator, "voicing", None):
+        assert all(weight.grad is None for weight in generator.voicing.parameters())
+        generator(mel, f0, voicing=True).sum().backward()
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in generator.parameters())
 
 

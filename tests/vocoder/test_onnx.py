@@ -1,6 +1,7 @@
 import zipfile
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -36,10 +37,12 @@ def test_the_graph_sings_as_pytorch_does_at_another_length(name):
     first, second = sung_by("model.onnx", mel, f0)
     assert torch.equal(first, second) and (first - generator(mel, f0)[:, 0]).abs().max() < 1e-4
     assert str(Path(__file__).parents[2]).encode() not in Path("model.onnx").read_bytes()
+    reshapes = [node for node in onnx.load("model.onnx").graph.node if node.op_type == "Reshape"]
+    assert reshapes and not any(node.attribute for node in reshapes)  # DirectML cannot run `allowzero`
 
 
 def test_an_openutau_package_keeps_its_contract_and_draws_noise():
-    export_vocoder(generator := small("source-filter"), "model.safetensors")
+    export_vocoder(generator := small("source-filter-2"), "model.safetensors")
     main(["export", "model.safetensors", "my voice.oudep", "--format", "openutau"])
     with zipfile.ZipFile("my voice.oudep") as archive:
         assert sorted(archive.namelist()) == ["model.onnx", "oudep.yaml", "vocoder.yaml"]

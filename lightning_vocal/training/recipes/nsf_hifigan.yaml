@@ -58,11 +58,14 @@ trainer:
     - class_path: lightning_vocal.SVSValidation
       init_args:
         loss_weights: {generator/mel: 45, generator/feature_matching: 2}
+        at_start: true
         metrics:
           - class_path: lightning_vocal.metrics.MelDistance
           - class_path: lightning_vocal.metrics.MultiResolutionSTFT
           - class_path: lightning_vocal.metrics.PitchAccuracy
             init_args: {align: none}
+          - class_path: lightning_vocal.metrics.Periodicity
+          - class_path: lightning_vocal.training.Peak
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint  # the latest, to resume from
       init_args: {filename: last, enable_version_counter: false}
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint

@@ -52,7 +52,8 @@ class StoredDiscriminator:
         if DISCRIMINATOR_KEY not in contents and any(map(_OPENVPI_LAYER.match, weights)):
             weights = _from_openvpi(with_old_names(weights))
             return cls(file, weights, _openvpi_arguments(weights))
-        return cls(file, weights, _arguments(contents, file)) if weights else None
+        is_real = weights.keys() - {"unused"}  # all that a run without a discriminator stores
+        return cls(file, weights, _arguments(contents, file)) if is_real else None
 
     def build(self, like: nn.Module | None = None) -> nn.Module:
         """The stored network. What the file leaves unsaid is taken from `like`, or is the default."""

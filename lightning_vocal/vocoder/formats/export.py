@@ -20,8 +20,9 @@ from lightning_vocal.vocoder.formats.safety import check_quiet_input
 from lightning_vocal.vocoder.formats.storage import deserialize
 from lightning_vocal.vocoder.generators.base import Generator
 
-Format = Literal["safetensors", "openvpi", "onnx", "openutau"]
+Format = Literal["safetensors", "openvpi", "onnx", "openutau", "dsvocoder"]
 _SUFFIXES: dict[Format, str] = {"safetensors": ".safetensors", "onnx": ".onnx", "openutau": ".oudep"}
+_FOLDERS = {"openvpi": ("model.ckpt", "config.json"), "dsvocoder": (openutau.MODEL, openutau.CONFIG)}
 
 
 def export_vocoder(
@@ -34,15 +35,15 @@ def export_vocoder(
     """Write a generator and its mel specification alone, for `load_vocoder` or other tools.
 
     A generator that turns silence or a quiet, flat mel into a blast is refused.
-    "onnx" and "openutau" need the `onnx` extra. Their graph draws noise if `generator.stochastic` is true,
-    and is written only if ONNX Runtime gives the same waveform with it as PyTorch does.
+    "onnx", "openutau" and "dsvocoder" need the `onnx` extra. Their graph draws noise if
+    `generator.stochastic` is true, and is written only if ONNX Runtime gives the same waveform as PyTorch.
 
     Args:
         generator: Any `Generator`; for "openvpi", an `NSFHiFiGAN`.
-        path: A `.safetensors`, `.onnx` or `.oudep` file or, for "openvpi", a folder that gets `model.ckpt`
-            and `config.json`. OpenUtau knows a package by its file's name.
-        format: Ours, the one that DiffSinger and its relatives read, an ONNX graph, or OpenUtau's package.
-            By default the file's extension tells.
+        path: A `.safetensors`, `.onnx` or `.oudep` file, or a folder for "openvpi" and "dsvocoder".
+            OpenUtau knows a package by its file's name.
+        format: Ours, the one that DiffSinger and its relatives read, an ONNX graph, OpenUtau's package, or
+            a voicebank's own folder. By default the file's extension tells.
         overwrite: Replace an earlier export. Any other file is never replaced.
 
     Examples:
@@ -59,6 +60,12 @@ def export_vocoder(
         with outputs.writing(path / "config.json") as new_config:  # renamed only once the weights are
             new_config.write_text(config)
             outputs.write(path / "model.ckpt", _pickled({"generator": _weights(generator)}))
+    elif format == "dsvocoder":
+        folder = path.resolve()
+        files = openutau.files(generator, folder.parent.name if folder.name == "dsvocoder" else folder.name)
+        with outputs.writing(path / openutau.CONFIG) as new_config:
+            new_config.write_bytes(files[openutau.CONFIG])
+            outputs.write(path / openutau.MODEL, files[openutau.MODEL])
     elif format == "safetensors":
         metadata = {DESCRIPTION_KEY: json.dumps(describe(generator))}
         outputs.write(path, safetensors.torch.save(_weights(generator), metadata))
@@ -78,17 +85,15 @@ def check_export(
     hint = f" For a {suffix} file, the format is {suited[0]}." if suited else ""
     if format is None and not suited:
         raise UsageError(
-            f"{path} must end in {', '.join(_SUFFIXES.values())}, or the format must be openvpi."
+            f"{path} must end in {', '.join(_SUFFIXES.values())}, or the format must be openvpi or dsvocoder."
         )
     format = format or suited[0]
-    if format == "openvpi":
+    if names := _FOLDERS.get(format, ()):
         if path.is_file() or suited or suffix == ".ckpt":
-            raise UsageError(
-                f"{path} must be a folder: openvpi's format is model.ckpt beside config.json.{hint}"
-            )
+            raise UsageError(f"{path} must be a folder: {format}'s format is {' beside '.join(names)}.{hint}")
     elif suffix != _SUFFIXES[format]:
         raise UsageError(f"{path} must end in {_SUFFIXES[format]}, as the format is {format}.{hint}")
-    files = [path / "model.ckpt", path / "config.json"] if format == "openvpi" else [path]
+    files = [path / name for name in names] or [path]
     outputs = Outputs(files[0].parent, "export", overwrite=overwrite, inputs=inputs)
     outputs.check(files)
     return format, outputs

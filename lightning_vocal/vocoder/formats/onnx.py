@@ -84,6 +84,9 @@ def _trace(reference: _FramesFirst) -> Any:
     del graph.value_info[:]
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         del part.metadata_props[:]  # tracebacks, with the paths of the exporting machine
+    for node in graph.node:
+        if node.op_type == "Reshape":  # DirectML never resolves a -1 under `allowzero`, and no size here is 0
+            del node.attribute[:]
     return model
 
 

@@ -15,6 +15,7 @@ Spectrum = tuple[Tensor, Tensor]  # real and imaginary, `(batch, frames, frequen
 _TOP_BAND_HERTZ = 1000.0  # the spacing of the bands that are added above the mel
 _LAST_BAND = 0.85  # of the Nyquist frequency. It runs to the top, so no resampler's cut-off can be learned
 _TOP_SLOPE = -2e-4  # how their level is first guessed to fall, in nepers a hertz
+_SPARING_LAST_BAND, _SPARING_SLOPE = 0.95, -4e-4
 _MOMENTUM = 0.6
 _MAX_CUT, _MAX_BOOST = 6.0, 3.0  # in one round, in nepers
 _SILENCE = 1e-16
@@ -26,6 +27,10 @@ class MelMatcher(nn.Module):
     A level is the natural log of an amplitude, on a scale where white noise is flat, whatever the mel's
     base, power and normalization. The bands are the mel's bins and a few more, up to the Nyquist frequency.
     A signal is as long as its frames span, `n_fft - hop` more than their hops, so nothing is ever padded.
+
+    Args:
+        spec: The mel's specification.
+        sparing: Add as little as may be where the mel says nothing: no rumble below it, and less above it.
 
     Attributes:
         hertz: The bands' centres, `(bands,)`.
@@ -40,8 +45,9 @@ class MelMatcher(nn.Module):
     window: Tensor
     bins: Tensor
     offsets: Tensor
+    muted: Tensor
 
-    def __init__(self, spec: MelSpec) -> None:
+    def __init__(self, spec: MelSpec, sparing: bool = False) -> None:
         super().__init__()
         hop, size, nyquist = spec.hop_length, spec.n_fft, spec.sample_rate / 2
         require("The mel's win_length", spec.win_length, spec.win_length >= 2 * hop, "at least two hops")
@@ -53,10 +59,11 @@ class MelMatcher(nn.Module):
         (bins,) = filters.sum(1).nonzero(as_tuple=True)  # a bin too narrow to hold a frequency says nothing
         filters, centres = filters[bins], bin_centres(spec)[bins]
         top = float(centres[-1])
-        width = max(0.0, _LAST_BAND * nyquist - top)
+        width = max(0.0, (_SPARING_LAST_BAND if sparing else _LAST_BAND) * nyquist - top)
         above = torch.linspace(0, width, 1 + math.ceil(width / _TOP_BAND_HERTZ))[1:]
         hertz = torch.cat([centres, top + above])
-        spread = _interpolation(hertz, torch.fft.rfftfreq(size, 1 / spec.sample_rate))
+        frequencies = torch.fft.rfftfreq(size, 1 / spec.sample_rate)
+        spread, slope = interpolation(hertz, frequencies), _SPARING_SLOPE if sparing else _TOP_SLOPE
         offsets = filters.sum(1).log() / spec.power + window.norm().log()
         filters = torch.cat([filters, spread[len(bins) :]])
         buffers = {
@@ -66,7 +73,8 @@ class MelMatcher(nn.Module):
             "filters": F.normalize(filters, p=1).T.contiguous(),
             "window": window / window.norm(),
             "bins": torch.cat([bins, bins[-1].expand(len(above))]),
-            "offsets": torch.cat([offsets, offsets[-1] - _TOP_SLOPE * above]),
+            "offsets": torch.cat([offsets, offsets[-1] - slope * above]),
+            "muted": -20.0 * (frequencies < sparing * spec.f_min),
         }
         for name, value in buffers.items():
             self.register_buffer(name, value, persistent=False)
@@ -121,8 +129,31 @@ class MelMatcher(nn.Module):
         gain = at_hops[:, :-1] * (1 - ramp) + at_hops[:, 1:] * ramp
         return signal * gain.flatten(1)[:, : signal.shape[-1]]
 
+    def analyse_shaped(self, signal: Tensor, loudness: Tensor) -> Spectrum:
+        """The spectrum of a steady signal, with each frame's power moved to where `loudness` allows it.
+
+        A hop holds no more power than the quietest frame over it has room for. That places an onset to within
+        a hop, where filtering frame by frame would fade it in over a window.
+        """
+        size, hop, last = self.spec.n_fft, self.spec.hop_length, self.overlap - 1
+        power = self.window.square()
+        shares = F.pad(power, (0, self.overlap * hop - size)).view(-1, hop).sum(1).clamp(min=1e-6).log() / 2
+        room = [F.pad(loudness - shares[at], (0, 0, at, last - at), value=1e3) for at in range(self.overlap)]
+        at_hops = torch.cat(room, dim=-1).amin(-1, keepdim=True)
+        padded = torch.cat([at_hops[:, :1], at_hops, at_hops[:, -1:]], dim=1)
+        ramp = (torch.arange(hop, dtype=torch.float32, device=signal.device) + 0.5) / hop - 0.5
+        levels = (
+            at_hops + (padded[:, 2:] - at_hops) * ramp.relu() + (padded[:, :-2] - at_hops) * (-ramp).relu()
+        )
+        gain = levels.exp().flatten(1)[:, : signal.shape[-1]]
+        scale = (gain.square().unfold(-1, size, hop) @ power[:, None]).rsqrt()
+        real, imaginary = self.analyse(signal * gain)
+        return real * scale, imaginary * scale
+
     def _correct(self, spectrum: Spectrum, target: Tensor) -> Tensor:
-        gain = ((target - self.levels(spectrum)).clamp(-_MAX_CUT, _MAX_BOOST) @ self.spread).exp()
+        gain = (
+            (target - self.levels(spectrum)).clamp(-_MAX_CUT, _MAX_BOOST) @ self.spread + self.muted
+        ).exp()
         scaled = torch.view_as_complex(torch.stack([part * gain for part in spectrum], dim=-1))
         return self._overlap_add(torch.fft.irfft(scaled, self.spec.n_fft) * self.window)
 
@@ -136,7 +167,7 @@ class MelMatcher(nn.Module):
         return signal[:, :-spare] if spare else signal
 
 
-def _interpolation(known: Tensor, wanted: Tensor) -> Tensor:
+def interpolation(known: Tensor, wanted: Tensor) -> Tensor:
     """The matrix `(len(known), len(wanted))` that joins values by straight lines and holds the two ends."""
     right = torch.bucketize(wanted, known).clamp(1, len(known) - 1)
     share = ((wanted - known[right - 1]) / (known[right] - known[right - 1]).clamp(min=1e-3)).clamp(0, 1)

@@ -1,6 +1,7 @@
 """The light generator: pulses and noise, filtered until they have the mel that a small network restores."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_vocal.audio import MelSpec
-from lightning_vocal.errors import require
+from lightning_vocal.errors import require, require_choice
 from lightning_vocal.vocoder.generators.base import Generator, accumulate_phase, full_precision
 from lightning_vocal.vocoder.generators.mel_matching import MelMatcher, Spectrum
+from lightning_vocal.vocoder.generators.voicing import Voicing
 
 _NOISE_SAMPLES = 2**16
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size take the longest to come back near their start
@@ -25,6 +27,13 @@ _MAX_LOUDER, _CEILING = 1.5, 30 * math.log(10) / 20
 _MAX_CONTROL = 1e4  # far past any use, and small enough that nothing made from it overflows
 _DILATIONS = (1, 2, 4)  # along frequency, in turn
 _FEATURES, _CONTROLS = 13, 8
+# Version 2's first guess, in nepers over version 1's, and the most that training may take off it. A mel does
+# not show how breathy a vowel's top is, so the network would give every singer the clearest one's.
+_MORE_BREATH, _LESS_BREATH = 1.0, 0.25
+# Pulses whose harmonics all arrive at once buzz in a low voice, and peak higher than a singer does. So above
+# the lowest harmonics their delay ripples along frequency, in full up to a pitch of 200 Hz and less above.
+_DELAY_SECONDS, _DELAY_RIPPLE_HERTZ, _DELAY_PITCH = 0.003, 700.0, 200.0
+_BURST_HERTZ = 1500.0  # the bands above this time the noise, as a voice may hum below it through a closure
 
 
 class SourceFilter(Generator):
@@ -43,6 +52,8 @@ class SourceFilter(Generator):
         rounds: How many times the output's mel is measured and corrected.
         pitch_controllable: Records that the weights were trained to follow an f0 that differs from the
             mel's. `SingingVocoder` sets it; `vocode` then transposes the f0 alone.
+        version: Use 2 for a new model, as the `light` recipe does. It tells consonants and breaths from the
+            mel, keeps onsets sharp, and follows a gain on its input exactly. 1 is what older configs mean.
 
     Examples:
         >>> generator = SourceFilter()
@@ -57,6 +68,7 @@ class SourceFilter(Generator):
     reach: Tensor
     smoothing: Tensor
     minimum_phase: Tensor
+    dispersion: Tensor
 
     def __init__(
         self,
@@ -66,22 +78,32 @@ class SourceFilter(Generator):
         layers: int = 3,
         rounds: int = 4,
         pitch_controllable: bool = False,
+        version: Literal[1, 2] = 1,
     ) -> None:
         sizes = {"channels": channels, "layers": layers, "rounds": rounds}
         super().__init__(mel_spec, **sizes, pitch_controllable=pitch_controllable)
         for name, size in sizes.items():
             require(f"SourceFilter's {name}", size, size >= 1, "at least 1")
-        self.rounds = rounds
-        self.matcher = MelMatcher(self.mel_spec)
+        require_choice("SourceFilter's version", version, (1, 2))
+        if version > 1:  # left out otherwise, so that older releases open what they can
+            self.arguments["version"] = version
+        self.rounds, self.version = rounds, version
+        self.matcher = MelMatcher(self.mel_spec, sparing=version > 1)
         # NumPy promises never to change this stream, so a stored model keeps its sound.
         noise = torch.from_numpy(np.random.RandomState(0).standard_normal(_NOISE_SAMPLES)).float()
         self.register_buffer("noise", noise, persistent=False)
         breath = (_BREATH * (1 + (self.matcher.hertz / _BREATH_HERTZ) ** 2)).log().clamp(max=0)
-        self.register_buffer("breath", breath, persistent=False)
+        self.register_buffer("breath", breath + _MORE_BREATH * (version > 1), persistent=False)
         reach = torch.where(self.matcher.hertz > self.mel_spec.f_max, _REACH_ABOVE, _REACH)
         self.register_buffer("reach", reach, persistent=False)
         self.register_buffer("smoothing", _smoothing(self.matcher.hertz), persistent=False)
         self.register_buffer("minimum_phase", _minimum_phase(self.matcher), persistent=False)
+
+        turns = torch.fft.rfftfreq(self.mel_spec.n_fft, 1 / self.mel_spec.sample_rate) / _DELAY_RIPPLE_HERTZ
+        dispersion = (
+            _DELAY_SECONDS * _DELAY_RIPPLE_HERTZ * (2 * math.pi * turns).sin() * (turns - 1).clamp(0, 1)
+        )
+        self.register_buffer("dispersion", dispersion, persistent=False)
 
         self.first = nn.Conv2d(_FEATURES, channels, 3, padding=1)
         self.layers = nn.ModuleList(_Layer(channels, _DILATIONS[i % len(_DILATIONS)]) for i in range(layers))
@@ -89,6 +111,25 @@ class SourceFilter(Generator):
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)  # untrained, it is plain mel matching
         self.context_frames = 7 + layers + rounds * (self.matcher.overlap - 1) + 2 * self.matcher.overlap
+        self.voicing = Voicing(self.matcher.hertz) if version > 1 else None
+        if self.voicing is not None:
+            self.context_frames += self.matcher.overlap
+        self._in_mel = int((self.matcher.hertz < self.mel_spec.f_max).sum())
+        self._below_bursts = min(int((self.matcher.hertz < _BURST_HERTZ).sum()), self._in_mel - 1)
+
+    def forward(self, mel: Tensor, f0: Tensor, *, voicing: bool = False) -> Tensor:
+        """The waveform or, with `voicing`, each frame's log odds of being voiced, `(batch, frames)`.
+
+        The waveform passes no gradient to those odds, since spectral losses prefer a tone to any noise.
+        `SingingVocoder` trains them on the tracker's voicing.
+        """
+        if not voicing:
+            return super().forward(mel, f0)
+        require("SourceFilter's version", self.version, self.voicing is not None, "2 to tell the voicing")
+        assert self.voicing is not None
+        with full_precision(f0):
+            given, f0 = self.matcher.from_mel(mel.float()), f0.float()
+            return self.voicing(given, self._smooth(given.exp(), f0)[..., 0, :].log(), f0)
 
     def phases(self, f0: Tensor) -> Tensor:
         """The pulses' phase, and where each frame reads the table of noise, so that chunks share both."""
@@ -101,29 +142,40 @@ class SourceFilter(Generator):
         matcher = self.matcher
         with full_precision(f0):
             given = matcher.from_mel(mel.float())
-            pulses = matcher.analyse(self._pulses(f0, phases[:, 0]))
+            stated = matcher.loudness(given)
+            pulses, noise = self._sources(f0, phases, given, stated)
             comb = matcher.levels(pulses).exp()
             envelope, outline = self._smooth(given.exp(), f0).log().unbind(-2)
             comb_mean = self._smooth(comb, f0)[..., 0, :]
             bends = _bend(given, -1), _bend(given, -2)
             ripple = ((comb + _BREATH) / (comb_mean + _BREATH)).log()
-            features = self._features(given, envelope, outline, ripple, bends, f0)
+            level, voiced = (given + 6) / 3, (f0[..., None] > 0).float()
+            if self.voicing is not None:
+                odds = self.voicing(given, envelope, f0).detach()[..., None].nan_to_num(0).clamp(-20, 20)
+                level, voiced = ((given - stated + 6) / 3).clamp(min=-3), voiced * odds.sigmoid()
+            features = self._features(level, given, envelope, outline, ripple, bends, f0, voiced)
         hidden = self.first(features.permute(0, 3, 1, 2))
         for layer in self.layers:
             hidden = layer(hidden)
         with full_precision(f0):
             controls = self.last(hidden.permute(0, 2, 3, 1).float())
             controls = controls.where(~controls.isnan(), 0).clamp(-_MAX_CONTROL, _MAX_CONTROL)
-            breath, shape, delay, lift, across, along, distrust, louder = controls.unbind(-1)
-            breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
+            breath, shape, delay, lift, across, along, distrust, louder = self._held(controls).unbind(-1)
+            if self.voicing is None:
+                breath = (self.breath + 2 * breath).clamp(-8, 6).exp()
+            else:
+                breath = (self.breath + F.celu(2 * breath, _LESS_BREATH)).clamp(max=6).exp()
+                breath = breath + (-2 * odds).clamp(max=6).exp()
             gain = envelope + shape - (comb_mean + breath).log()
-            noise = matcher.analyse(self._noise(phases[:, 1]))
-            spectrum = self._filter(pulses, noise, breath, gain, outline + delay)
+            angle = (outline + delay) @ self.minimum_phase
+            if self.version > 1:
+                angle = angle + self.dispersion * (_DELAY_PITCH / f0[..., None].clamp(min=_DELAY_PITCH)) ** 2
+            spectrum = self._filter(pulses, noise, breath, gain, angle)
             change = (
                 lift - across * bends[0] - along * bends[1] + distrust * (matcher.levels(spectrum) - given)
             )
+            change = self._held(change[..., None])[..., 0]
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
-            stated = matcher.loudness(given)
             loudness = stated + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05).clamp(max=_MAX_LOUDER)
             change = change + loudness - matcher.loudness(given + self._limited(change))
             target = (given + self._limited(change)).minimum(stated + _CEILING - matcher.widths / 2)
@@ -131,22 +183,39 @@ class SourceFilter(Generator):
         before = self.mel_spec.margins[0]
         return signal[:, None, before : before + f0.shape[-1] * self.mel_spec.hop_length]
 
+    def _sources(
+        self, f0: Tensor, phases: Tensor, given: Tensor, stated: Tensor
+    ) -> tuple[Spectrum, Spectrum]:
+        matcher, pulses, noise = self.matcher, self._pulses(f0, phases[:, 0]), self._noise(phases[:, 1])
+        if self.version == 1:
+            return matcher.analyse(pulses), matcher.analyse(noise)
+        high = given[..., self._below_bursts : self._in_mel].logsumexp(-1, keepdim=True)
+        return matcher.analyse_shaped(pulses, stated), matcher.analyse_shaped(noise, high)
+
+    def _held(self, values: Tensor) -> Tensor:
+        """`(batch, frames, bands, n)`. In version 2, the bands above the mel follow its last bin."""
+        if self.version == 1:
+            return values
+        bands = torch.arange(values.shape[2], device=values.device)
+        return values.index_select(2, bands.clamp(max=self._in_mel - 1))
+
     def _limited(self, change: Tensor) -> Tensor:
         return self.reach * (change / self.reach).tanh()
 
     def _features(
         self,
+        level: Tensor,
         given: Tensor,
         envelope: Tensor,
         outline: Tensor,
         ripple: Tensor,
         bends: tuple[Tensor, Tensor],
         f0: Tensor,
+        voiced: Tensor,
     ) -> Tensor:
         hertz, pitch = self.matcher.hertz, f0[..., None]
-        voiced = (pitch > 0).float()
         columns = [
-            (given + 6) / 3,
+            level,
             (envelope - envelope.mean(-1, keepdim=True)) / 2,
             given - envelope,
             envelope - outline,
@@ -161,13 +230,12 @@ class SourceFilter(Generator):
         return torch.stack([column.expand_as(given) for column in columns], dim=-1)
 
     def _filter(
-        self, pulses: Spectrum, noise: Spectrum, breath: Tensor, gain: Tensor, shape: Tensor
+        self, pulses: Spectrum, noise: Spectrum, breath: Tensor, gain: Tensor, angle: Tensor
     ) -> Spectrum:
         breath, gain = breath @ self.matcher.spread, (gain.clamp(max=12) @ self.matcher.spread).exp()
         real, imaginary = (
             torch.addcmul(one, breath, other) for one, other in zip(pulses, noise, strict=True)
         )
-        angle = shape @ self.minimum_phase
         cosine, sine = gain * angle.cos(), gain * angle.sin()
         return real * cosine - imaginary * sine, real * sine + imaginary * cosine
 

@@ -1,0 +1,1 @@
+../../lightning_vocal/training/recipes/adversarial.yaml
