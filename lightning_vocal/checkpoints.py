@@ -6,9 +6,12 @@ Unless only weights were saved, it also holds `progress` (see gan/resume.py) and
 `random` generators' and resumable `loaders`' states; and `optimizers` (see gan/optimization.py).
 """
 
+import os
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_vocal.errors import require_readable
@@ -51,3 +54,20 @@ def espnet_state(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str, T
 def uncompiled(name: str) -> str:
     """A parameter's name without the level that `torch.compile` adds."""
     return name.replace("_orig_mod.", "")
+
+
+class _Ignored:
+    """Stands in for every class and function that a checkpoint names, so that none is imported or called."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def load_ignoring_objects(path: str | os.PathLike[str]) -> Any:
+    """The tensors and plain values in someone else's checkpoint. Any other object becomes an empty one."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
+        return torch.load(path, map_location="cpu", weights_only=True)

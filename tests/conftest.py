@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+LIGHTNING = tuple(map(int, version("lightning").split(".")[:2]))
 DATA = Path(os.environ.get("LIGHTNING_VOCAL_TEST_DATA", Path(__file__).parents[2] / "shared/data")).resolve()
 
 if not torch.cuda.is_available():

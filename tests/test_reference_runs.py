@@ -71,7 +71,9 @@ def scheduled_and_resumed():
 
 
 def validated_with_audio():
-    validation = SVSValidation(metrics=[plain.Level()], audio_every_n_runs=2, at_start=True, logged_samples=0)
+    validation = SVSValidation(
+        metrics=[plain.Level()], audio_every_n_runs=2, at_start=True, logged_samples=0, seed=0
+    )
     monitors = ModelCheckpoint("kept", monitor="val/level", save_top_k=2), EarlyStopping("val/level", 9, 2)
     options = {"logger": (log := Curves()), "max_epochs": 9, "enable_checkpointing": True}
     module = plain.Toy()

@@ -19,6 +19,7 @@ trainer:
       init_args:
         audio_samples: 16
         logged_samples: 2
+        seed: 0  # its loss is random, and this makes it the same on any number of ranks
         decoder:
           class_path: examples.singer.voice.Decoder
         metrics:

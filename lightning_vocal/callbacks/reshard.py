@@ -1,21 +1,18 @@
 """The callback that puts FSDP2 back in order after evaluation."""
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_vocal.callbacks.checks import require_lightning_trainer
+from lightning_vocal.compat import PortableCallback
 from lightning_vocal.distributed import prepare_for_inference, reshard
 
 
-class FSDPReshard(Callback):
+class FSDPReshard(PortableCallback):
     """Leaves every FSDP2 module sharded, and ready to train, after validation, test and predict.
 
     FSDP2 tidies up in the backward pass. After a forward with none, the root's parameters stay whole, so that
     an edit to them is lost; the forward stays on record, which can hang the next step; and if it was the
     first and ran under `inference_mode`, the model can no longer be trained. Without FSDP2 this does nothing.
     """
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning_trainer(self, trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         prepare_for_inference(pl_module)

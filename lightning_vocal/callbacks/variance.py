@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_vocal.callbacks.checks import require_lightning_trainer
+from lightning_vocal.compat import PortableCallback
 from lightning_vocal.distributed import compute_var
 from lightning_vocal.errors import UsageError
 
 
-class VarianceMonitor(Callback):
+class VarianceMonitor(PortableCallback):
     """Logs `compute_var` of submodules' outputs as `train/variance/<name>`, and stops a collapsed run.
 
     Args:
@@ -47,9 +47,6 @@ class VarianceMonitor(Callback):
         self._rows: dict[str, Tensor] = {}
         self._watching = False
         self._step = 0
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning_trainer(self, trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         known = dict(pl_module.named_modules(remove_duplicate=False))

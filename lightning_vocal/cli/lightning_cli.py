@@ -4,6 +4,7 @@ import os
 import pkgutil
 import warnings
 from contextlib import ExitStack
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,13 @@ def run(command: str, settings: list[str], folder: Path | None, *, resume: bool,
                 rank_zero_warn("With no --run or --ckpt_path, the module is scored as its config builds it.")
             elif start is None and folder and not (start := RunFolder(folder, homes).current(weights_only)):
                 raise FileNotFoundError(f"{folder} holds no checkpoint.")
-            getattr(trainer, command)(
-                cli.model, datamodule=cli.datamodule, ckpt_path=start, weights_only=weights_only
-            )
+            method, io = getattr(trainer, command), trainer.strategy.checkpoint_io
+            options = {"weights_only": weights_only} if "weights_only" in signature(method).parameters else {}
+            if isinstance(io, AtomicCheckpointIO):
+                io.weights_only = weights_only
+            elif not (weights_only or options):
+                raise UsageError("With a CheckpointIO of your own, --weights_only false needs Lightning 2.6.")
+            method(cli.model, datamodule=cli.datamodule, ckpt_path=start, **options)
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
     except ValueError as error:  # Lightning checks this one setting late, and with no type of its own

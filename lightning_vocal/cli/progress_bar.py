@@ -56,21 +56,21 @@ class CompactProgressBar(RichProgressBar):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._counts_steps():
             super().on_train_epoch_start(trainer, pl_module)
-        elif self.is_enabled and self.train_progress_bar_id is None:
-            self._initialize_train_progress_bar_id()
+        else:
+            self._add_step_bar()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        done = trainer.global_step - 1 if self._counts_steps() else batch_idx
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, done)
+        if self._counts_steps():
+            self._add_step_bar()  # a run that resumes inside an epoch may not have seen it start
+            batch_idx = trainer.global_step - 1
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
-    def _initialize_train_progress_bar_id(self) -> None:
-        if self._counts_steps() and self.progress is not None:
+    def _add_step_bar(self) -> None:
+        if self.is_enabled and self.train_progress_bar_id is None and self.progress is not None:
             total, done = self.trainer.max_steps, self.trainer.global_step
             self.train_progress_bar_id = self.progress.add_task("Step", total=total, completed=done)
-        else:
-            super()._initialize_train_progress_bar_id()
 
     def _get_train_description(self, current_epoch: int) -> str:
         last = (self.trainer.max_epochs or 0) - 1

@@ -3,13 +3,17 @@
 When a release of either moves one, tests/compat/test_internals.py names it.
 """
 
+# First, so that a release that is too old is named before anything is found missing from it.
+from lightning_vocal.compat.packages import PortableCallback, defines, is_instance, lightning_class
+
+# isort: split
 from lightning_vocal.compat.callbacks import (
-    EarlyCallback,
     callbacks_of,
     drop_callback,
     put_callback_first,
     save_now,
     saves_each_epoch,
+    sort_callbacks,
 )
 from lightning_vocal.compat.ddp import (
     broadcast_from_rank_zero,
@@ -17,15 +21,18 @@ from lightning_vocal.compat.ddp import (
     ddp_options,
     has_comm_state,
     is_norm,
+    sync_buffers_now,
     without_buffer_sync,
     wrap_in_ddp,
 )
 from lightning_vocal.compat.evaluation import (
     batch_to_device,
+    count_items_in_floats,
     eval_loaders,
     is_sequential,
     loader_with,
     log_agreed,
+    logged_by_others,
     splits_loaders,
 )
 from lightning_vocal.compat.fsdp import (
@@ -46,6 +53,7 @@ from lightning_vocal.compat.training import (
     leave_resumed_epoch,
     lerp_each,
     logger_step,
+    loops_at_step,
     restart_train_loaders,
     resume_from,
     save_by_the_clock,

@@ -50,6 +50,13 @@ def without_buffer_sync(ddp: DistributedDataParallel) -> Iterator[list[Tensor]]:
         ddp.require_forward_param_sync = would_sync
 
 
+def sync_buffers_now(model: object) -> None:
+    """Make the copy of rank 0's buffers that DDP would make in its next forward pass, if there is one."""
+    if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
+        model._sync_buffers()
+        model.require_forward_param_sync = False
+
+
 def is_norm(module: nn.Module) -> bool:
     """Whether the module is a batch or instance norm, whose buffers are running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)

@@ -19,6 +19,18 @@ def log_agreed(trainer: Any, key: str, value: Tensor) -> None:
     trainer._results.log(_HOOK, key, value, batch_size=1, add_dataloader_idx=False, sync_dist=True)
 
 
+def logged_by_others(trainer: Any) -> set[str]:
+    """The keys that the module or its callbacks have logged in the running loop."""
+    return {result.meta.name for result in trainer._results.values() if result.meta.fx != _HOOK}
+
+
+def count_items_in_floats(trainer: Any) -> None:
+    """Keep `self.log(sync_dist=True)` right for ranks with unequal counts, whose mean it rounds down."""
+    for result in trainer._results.values():
+        if hasattr(result, "cumulated_batch_size"):
+            result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+
+
 def is_sequential(trainer: Trainer) -> bool:
     """Whether the running loop takes its loaders one after another."""
     return trainer._evaluation_loop._is_sequential

@@ -5,12 +5,14 @@ A patch is set on one object and never on a class. It can be pickled, and with i
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_vocal.compat.packages import defines, is_instance
 
 
 class Patch(NamedTuple):
@@ -27,8 +29,8 @@ def _due_on_any_rank(patch: "_Applied", *args: Any) -> bool:
 
 
 def _offer_to_helper(patch: "_Applied", dataloader: object, shuffle: bool, mode: Any) -> object:
-    prepared = patch.helper(dataloader) if mode.evaluating else None
-    return patch.original(dataloader, shuffle, mode) if prepared is None else prepared
+    prepare = partial(patch.original, dataloader, shuffle, mode)
+    return patch.helper(dataloader, prepare) if mode.evaluating else prepare()
 
 
 def _inside_helper(patch: "_Applied") -> None:
@@ -46,6 +48,12 @@ def _then_helper(patch: "_Applied", *args: Any) -> None:
     patch.helper(patch.owner)
 
 
+def _as_if_not_resumed(patch: "_Applied", *args: Any) -> None:
+    patch.undo()
+    patch.owner.restarting = False
+    patch.original(*args)
+
+
 def _do_nothing(patch: "_Applied", *args: Any) -> None:
     return None
 
@@ -60,7 +68,7 @@ def _with_helpers_entries(patch: "_Applied", trainer: Trainer, results: Any) -> 
 def _loops_with_a_clock(trainer: Any) -> list[Any]:
     loop, has_clocks = (
         trainer.fit_loop.epoch_loop,
-        trainer._val_check_time_interval and trainer.world_size > 1,
+        getattr(trainer, "_val_check_time_interval", None) and trainer.world_size > 1,
     )
     return [loop] if has_clocks and "_should_check_val_fx" not in vars(loop) else []
 
@@ -70,11 +78,11 @@ def _spawning_launchers(trainer: Any) -> list[Any]:
 
 
 def _module_without(step: str) -> Callable[[Any], list[Any]]:
-    return lambda trainer: [] if is_overridden(step, trainer.lightning_module) else [trainer.lightning_module]
+    return lambda trainer: [] if defines(trainer.lightning_module, step) else [trainer.lightning_module]
 
 
 def _monitors(kind: type[EarlyStopping | ModelCheckpoint]) -> Callable[[Any], list[Any]]:
-    return lambda trainer: [each for each in trainer.callbacks if isinstance(each, kind) and each.monitor]
+    return lambda trainer: [each for each in trainer.callbacks if is_instance(each, kind) and each.monitor]
 
 
 PATCHES = {
@@ -87,13 +95,13 @@ PATCHES = {
     "share out loaders": Patch(
         lambda trainer: [trainer._data_connector],
         "_prepare_dataloader",
-        "Each item is validated once. By `Strategy.process_dataloader`, the sampler has been padded.",
+        "Each item counts once. By `Strategy.process_dataloader`, the sampler has been split and padded.",
         _offer_to_helper,
     ),
     "open loaders": Patch(
         lambda trainer: [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop],
         "reset",
-        "Validation leaves training's random numbers alone. A loader starts, and draws, before any hook.",
+        "A seeded validation draws none of training's random numbers. Loaders start before any hook.",
         _inside_helper,
     ),
     "stop on new scores": Patch(
@@ -113,6 +121,12 @@ PATCHES = {
         "on_validation_end",
         "A save that had to wait for a score is made after the next validation that gives one.",
         _then_helper,
+    ),
+    "resume without validating": Patch(
+        lambda trainer: [] if hasattr(loop := trainer.fit_loop.epoch_loop, "restarted_on_last") else [loop],
+        "advance",
+        "A resumed run does not repeat its last validation, as it would before Lightning 2.5.",
+        _as_if_not_resumed,
     ),
     "return from spawn": Patch(
         _spawning_launchers,

@@ -22,7 +22,9 @@ def undo_compile(module: LightningModule) -> bool:
 
 def count_update(trainer: Trainer) -> None:
     """Add one to `global_step`, which stepping a raw optimizer does not."""
-    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(1)
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -79,6 +81,8 @@ def save_by_the_clock(trainer: Any) -> None:
 
     It is shown a module that optimizes automatically, and then goes by rank 0's clock on all ranks.
     """
+    if not hasattr(trainer, "_val_check_time_interval"):  # before Lightning 2.6, it runs by itself
+        return
     automatic: Any = SimpleNamespace(automatic_optimization=True)
     for saver in trainer.callbacks:
         if isinstance(saver, ModelCheckpoint) and saver._train_time_interval is not None:
@@ -118,12 +122,21 @@ def validate_now(trainer: Trainer) -> None:
     trainer.training = True
 
 
+def loops_at_step(step: int) -> dict[str, Any]:
+    """A checkpoint's `loops` after `step` updates, for `write_loop_position` to complete."""
+    steps = {"ready": step, "completed": step}
+    fit_loop = {
+        "epoch_loop.manual_optimization.optim_step_progress": {"total": steps, "current": steps},
+        "epoch_progress": {},
+        "epoch_loop.batch_progress": {},
+        "epoch_loop.val_loop.batch_progress": {"is_last_batch": False},
+    }
+    return {"fit_loop": fit_loop, "validate_loop": {}, "test_loop": {}, "predict_loop": {}}
+
+
 def resume_from(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """From `setup`, have `fit` resume from a checkpoint made in memory, unless it was given a `ckpt_path`."""
-    loop = trainer.fit_loop.state_dict()
-    steps = dict.fromkeys(("ready", "completed"), checkpoint["global_step"])
-    loop["epoch_loop.manual_optimization.optim_step_progress"].update(total=steps, current=steps)
-    trainer._checkpoint_connector._loaded_checkpoint = checkpoint | {"loops": {"fit_loop": loop}}
+    trainer._checkpoint_connector._loaded_checkpoint = checkpoint
 
 
 def leave_resumed_epoch(trainer: Trainer) -> None:
@@ -132,7 +145,9 @@ def leave_resumed_epoch(trainer: Trainer) -> None:
     loop.epoch_progress.increment_processed()
     loop.epoch_progress.increment_completed()
     for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-        each.on_iteration_done()
+        each._restarting = False
+        if hasattr(each, "on_iteration_done"):  # from Lightning 2.5
+            each.on_iteration_done()
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:

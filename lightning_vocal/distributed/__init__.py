@@ -4,7 +4,13 @@ from lightning_vocal.distributed.buffers import buffers_of_rank_zero
 from lightning_vocal.distributed.cluster import cluster_plugins
 from lightning_vocal.distributed.fsdp import forget_forwards, prepare_for_inference, reshard, unsharded
 from lightning_vocal.distributed.lockstep import keep_lockstep, was_stopped
-from lightning_vocal.distributed.randomness import forked_randomness, random_state, reseed, set_random_state
+from lightning_vocal.distributed.randomness import (
+    forked_randomness,
+    has_drawn_since,
+    random_state,
+    reseed,
+    set_random_state,
+)
 from lightning_vocal.distributed.reductions import Ranks, gather_numbers
 from lightning_vocal.distributed.shards import laid_out_like, local, shard_count, whole
 from lightning_vocal.distributed.variance import compute_var

@@ -38,6 +38,12 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+def has_drawn_since(state: Mapping[str, Any], device: torch.device) -> bool:
+    """Whether any generator has moved on from `state`."""
+    pairs = zip(state.values(), random_state(device).values(), strict=True)
+    return not all(torch.equal(a, b) if isinstance(a, torch.Tensor) else repr(a) == repr(b) for a, b in pairs)
+
+
 @contextmanager
 def forked_randomness(device: torch.device) -> Iterator[None]:
     """Leave every generator as the block found it."""

@@ -3,14 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_vocal.gan.importing import import_checkpoint
 from lightning_vocal.gan.losses import TOTALS, TurnLosses
 from lightning_vocal.gan.module import GANModule
-from lightning_vocal.gan.options import NETWORKS
+from lightning_vocal.gan.resume import foreign_checkpoint
 
 if TYPE_CHECKING:
     from lightning_vocal.integrations.espnet import ESPnetGANModule
 
-__all__ = ["ESPnetGANModule", "GANModule", "TurnLosses"]
+__all__ = ["ESPnetGANModule", "GANModule", "TurnLosses", "import_checkpoint"]
 
 
 def __getattr__(name: str) -> Any:

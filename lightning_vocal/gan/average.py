@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_vocal.checkpoints import uncompiled
@@ -66,7 +65,7 @@ class MovingAverage:
             if applied:
                 self._apply(generator)
 
-    def save(self, trainer: Trainer, generator: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    def save(self, trainer: Any, generator: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
         """Leave the training weights in `checkpoint` and return the averages. All ranks must call it."""
         if self._training_weights is not None:
             with self.suspended(generator):

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.rank_zero import WarningCache
 
@@ -54,7 +53,7 @@ class GANCallback(Callback):
         if not any(value is self for value in vars(pl_module).values()):
             compat.drop_callback(trainer, self)  # the Trainer has gone on to another module
             return
-        ValidationLog.of(trainer)
+        ValidationLog.of(trainer).uses_global_step = True
         if stage == "fit":
             prepare_strategy(trainer)
             keep_lockstep(trainer)  # so that an epoch ends on all ranks at once
@@ -136,7 +135,7 @@ class GANCallback(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._losses:
             loaders = len(compat.eval_loaders(trainer)) if compat.is_sequential(trainer) else 1
-            self._losses.record(ValidationLog.of(trainer), Ranks.of(trainer), loaders)
+            self._losses.record(ValidationLog.of(trainer), None, Ranks.of(trainer), [{}] * loaders)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluation.close()
@@ -177,7 +176,9 @@ class GANCallback(Callback):
         return [each for each in self.optimizations if each.name in self.resume.progress.finite_at]
 
     def _check_settings(self, trainer: Trainer, module: LightningModule) -> None:
-        averagers = [each for each in compat.callbacks_of(trainer) if isinstance(each, WeightAveraging)]
+        averagers = [
+            each for each in compat.callbacks_of(trainer) if compat.lightning_class(each, "WeightAveraging")
+        ]
         if averagers and self.average.decay is not None:
             rank_zero_warn(
                 "Validation uses WeightAveraging's weights, and not ema_decay's. Keep one of the two."

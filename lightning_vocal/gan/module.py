@@ -1,7 +1,7 @@
 """GANModule: the hooks that a user writes, and the adversarial training step that calls them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -71,6 +71,7 @@ class GANModule(LightningModule):
         resume_settings: Where the optimizers' or schedulers' settings differ from a checkpoint's: keep those
             of the "checkpoint" and warn, or take the "new" ones, at the resumed step with the saved moments.
             The default is "checkpoint", but "new" under `lightning-vocal fit --resume`.
+        turn_schedule: From the step to the networks that train in it, in order. By default both do.
 
     Examples:
         >>> from lightning.pytorch import Trainer
@@ -112,6 +113,7 @@ class GANModule(LightningModule):
         ema_decay: float | None = None,
         log_timing: bool = False,
         resume_settings: Literal["checkpoint", "new"] | None = None,
+        turn_schedule: Callable[[int], Sequence[str]] | None = None,
     ) -> None:
         super().__init__()
         require_networks(generator, discriminator)
@@ -135,6 +137,7 @@ class GANModule(LightningModule):
             grad_norm_type=grad_norm_type,
             ema_decay=ema_decay,
             log_timing=log_timing,
+            turn_schedule=turn_schedule,
         )
         # The prefix keeps these apart from a subclass's own attributes.
         self._gan_group: list[_Batch] = []
@@ -213,7 +216,7 @@ class GANModule(LightningModule):
         trainer, options, group = self.trainer, self._gan_options, self._gan_group
         group.append(self._weighted(batch))
         if len(group) == options.accumulate_batches or trainer.is_last_batch:
-            turns = options.turns(self.adversarial and not options.skips_discriminator(self.global_step))
+            turns = options.turns_at(self.global_step)
             self._gan_weights = weights_at(self.loss_weights, self.global_step)
             self._gan_buffers.save()
             stepped = []
@@ -244,7 +247,7 @@ class GANModule(LightningModule):
                 with update.timed("forward"), again:
                     losses, weight = self._run_turn(turn, batch, keep_graph=last and not last_turn)
                 update.backward(losses, weight, sync=last)
-        if turn == "generator" and self._gan_sharded:
+        if (turn == "generator" or last_turn) and self._gan_sharded:
             reshard(self)  # a network that no backward reached is still gathered, and frozen
         report = update.step()
         for each in self._gan.updates.values():
@@ -320,7 +323,7 @@ class GANModule(LightningModule):
             "format_version": FORMAT_VERSION,
             "generator_prefix": uncompiled(f"{path}."),
             "step": self.global_step,
-            "ema": self._gan.average.save(self.trainer, self.generator, checkpoint),
+            "ema": self._gan.average.save(self._trainer, self.generator, checkpoint),
         }
         if checkpoint.get("optimizer_states"):
             checkpoint[GAN_KEY] |= self._gan.resume.save(self.trainer, inside_group=bool(self._gan_group))
@@ -329,8 +332,13 @@ class GANModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take back what `on_save_checkpoint` added. An override must call this."""
         entry = read_entry(checkpoint)
-        self._gan.average.load(entry.get("ema", {}))
         fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        if fitting and not entry and checkpoint.get("optimizer_states"):
+            raise UsageError(
+                f"No GANModule wrote {self.trainer.ckpt_path}, so its global_step may count both optimizers' "
+                "steps, and their order is unknown. Convert it with lightning_vocal.gan.import_checkpoint."
+            )
+        self._gan.average.load(entry.get("ema", {}))
         self._gan.resume.load(checkpoint, entry, fitting)
         if fitting and self._gan.updates:  # a strategy may load after it has built the optimizers
             self._gan.resume.settle_optimizers(self.trainer, self._gan.optimizations, self.resume_settings)

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -43,6 +43,7 @@ class Options:
     grad_norm_type: float
     ema_decay: float | None
     log_timing: bool
+    turn_schedule: Callable[[int], Sequence[str]] | None
 
     def __post_init__(self) -> None:
         require_choice("scheduler_interval", self.scheduler_interval, ("epoch", "step", "update"))
@@ -62,6 +63,14 @@ class Options:
                 numbers.append(("max_grad_norm", limit, lambda x: x > 0, "above 0, or None"))
         for name, value, holds, expected in numbers:
             require(name, value, isinstance(value, Real) and holds(value), expected)
+        if self.turn_schedule is not None:
+            require(
+                "turn_schedule", self.turn_schedule, callable(self.turn_schedule), "a function of the step"
+            )
+            if self.generator_first or self.skip_discriminator_prob:
+                raise UsageError(
+                    "turn_schedule takes the place of generator_first and skip_discriminator_prob."
+                )
         for kind, makers in (("optimizer", self.optimizers), ("scheduler", self.schedulers)):
             for network, make in makers.items():
                 if make is not None and not callable(make):
@@ -82,10 +91,19 @@ class Options:
         )
 
     def turns(self, adversarial: bool) -> list[str]:
-        """The networks that an update trains, in order."""
+        """Both networks in the usual order or, without `adversarial`, the generator alone."""
         if not adversarial:
             return ["generator"]
         return list(NETWORKS if self.generator_first else reversed(NETWORKS))
+
+    def turns_at(self, step: int) -> list[str]:
+        """The networks that the update at `step` trains, in order."""
+        if self.turn_schedule is None or step < self.discriminator_start_step:
+            return self.turns(step >= self.discriminator_start_step and not self.skips_discriminator(step))
+        turns = self.turn_schedule(step)
+        valid = isinstance(turns, list | tuple) and 0 < len(turns) == sum(name in turns for name in NETWORKS)
+        require(f"turn_schedule({step})", turns, valid, 'a list of "generator", "discriminator" or both')
+        return list(turns)
 
     def _limits(self) -> Mapping[str, float | None]:
         limit = self.max_grad_norm

@@ -10,9 +10,11 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_vocal import compat
+from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY
 from lightning_vocal.distributed import random_state, set_random_state
 from lightning_vocal.errors import require_choice
 from lightning_vocal.gan.optimization import Optimization
+from lightning_vocal.gan.options import NETWORKS
 
 RESUME_SETTINGS = ("checkpoint", "new")
 
@@ -113,7 +115,7 @@ class ResumeState:
         guessed = {"counts": {"epoch": epochs, "step": self.step, "update": self.step}}
         records = [self._loaded.get("optimizers", {}).get(each.name, guessed) for each in ours]
         states = checkpoint["optimizer_states"]
-        schedules = _by_network(checkpoint["lr_schedulers"], records, states, ours)
+        schedules = schedules_by_network(checkpoint["lr_schedulers"], records, states, ours)
         settled = [
             each.resume(record, state, schedule, mode)
             for each, record, state, schedule in zip(ours, records, states, schedules, strict=True)
@@ -142,6 +144,7 @@ class ResumeState:
             compat.leave_resumed_epoch(trainer)
         else:
             compat.restart_train_loaders(trainer)
+            compat.Patches().apply("resume without validating", trainer)  # it undoes itself
         if same_ranks:
             set_random_state(state["random"], trainer.strategy.root_device)
 
@@ -152,7 +155,15 @@ class ResumeState:
         }
 
 
-def _by_network(
+def foreign_checkpoint(step: int, epoch: int, batch: int, batches: int, epoch_done: bool) -> dict[str, Any]:
+    """The counts of a checkpoint for a run that another trainer has brought this far and has validated."""
+    progress = Progress(epoch, batch, batches, epoch_done, batches, dict.fromkeys(NETWORKS, epoch))
+    ranks = [{"random": random_state(torch.device("cpu")), "loaders": []}]
+    entry = {"format_version": FORMAT_VERSION, "step": step, "progress": asdict(progress), "ranks": ranks}
+    return {"epoch": epoch, "global_step": step, "loops": compat.loops_at_step(step), GAN_KEY: entry}
+
+
+def schedules_by_network(
     schedules: list[Any], records: list[Any], states: list[Any], ours: Sequence[Any]
 ) -> list[Any]:
     """Each network's scheduler state, or None. Of a single one, Lightning does not say whose it is."""

@@ -100,7 +100,9 @@ class NetworkUpdate:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         with self.timed("step"), torch.autocast(self._device.type, enabled=False):
             self._settle_foreign_gradients(scaler)
-            if scaler is not None:
+            # A GradScaler refuses to update unless it has seen a gradient, and losses of weight 0 give none.
+            unscaled = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+            if scaler is not None and unscaled:
                 scaler.unscale_(optimizer)
             # A hook must see the true gradient, which is worth a collective.
             if hooked := compat.has_optimizer_hook(self._trainer):
@@ -117,7 +119,7 @@ class NetworkUpdate:
             if stepped := finite_loss and math.isfinite(values["grad_norm"]):
                 optimizer.step()
                 self.optimization.end("step")
-            if scaler is not None:
+            if scaler is not None and unscaled:
                 scaler.update()
         healthy = stepped or (finite_loss and scaler is not None and scaler.get_scale() > 1)
         self.failures = 0 if healthy else self.failures + 1

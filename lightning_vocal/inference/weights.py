@@ -3,16 +3,16 @@
 import os
 import pickle
 import re
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from lightning_vocal.checkpoints import load_ignoring_objects
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
 from lightning_vocal.inference.hub import download
@@ -92,21 +92,9 @@ def _read(path: Path, architecture: Architecture) -> Tensors:
     return tensors
 
 
-class _Ignored:
-    """Stands in for every class and function that a checkpoint names, so that none is imported or called."""
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
 def _read_checkpoint(path: Path) -> Tensors:
     """pyannote stores objects that describe the task beside its tensors; only the tensors are built."""
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
-        checkpoint: Any = torch.load(path, map_location="cpu", weights_only=True)
+    checkpoint = load_ignoring_objects(path)
     if not isinstance(checkpoint, dict):
         raise UsageError("it is not a state dict")
     return checkpoint.get("state_dict", checkpoint)

@@ -2,10 +2,10 @@
 
 import os
 import pickle
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -21,9 +21,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     Attributes:
         run: Its record gets each checkpoint that is saved in one of its folders.
+        weights_only: Refuse to load objects that could run code. Only Lightning 2.6 has an argument for it.
     """
 
     run: RunFolder | None = None
+    weights_only = True
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if is_url(path) or storage_options is not None:
@@ -43,14 +45,10 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         if run is None or Path(path).is_symlink() or run.owns(Path(path)):
             super().remove_checkpoint(path)
 
-    def load_checkpoint(
-        self,
-        path: Any,
-        map_location: Callable | None = lambda storage, _: storage,
-        weights_only: bool | None = None,
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         try:
-            checkpoint = super().load_checkpoint(path, map_location, weights_only is not False)
+            with fsspec.open(path, "rb", expand=False) if is_url(path) else Path(path).open("rb") as file:
+                checkpoint = torch.load(file, "cpu", weights_only=self.weights_only)
         except FileNotFoundError:
             raise
         except pickle.UnpicklingError:

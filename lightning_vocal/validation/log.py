@@ -1,13 +1,15 @@
-"""Logging a validation's results at the step of the weights that gave them."""
+"""Logging a validation's results, for the loggers and for what monitors them."""
 
 import pickle
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities.rank_zero import WarningCache
 
 from lightning_vocal import compat
 
@@ -15,16 +17,18 @@ from lightning_vocal import compat
 class ValidationLog(Callback):
     """Logs validation's results, and keeps ModelCheckpoint and EarlyStopping from acting on old ones.
 
-    The loggers get the results at the step that names a checkpoint of the same weights.
-
     Attributes:
-        step: That of the weights being evaluated.
+        step: The `global_step` of the weights being evaluated.
+        uses_global_step: Have the loggers get all of a validation's values at that step, and not at
+            Lightning's count of batches. A GANModule sets it.
+        before_training: True during a validation that precedes the first step, which EarlyStopping ignores.
         latest_keys: What the last validation recorded.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.step, self.latest_keys = 0, list[str]()
-        self._trainer, self._patches = trainer, compat.Patches()
+        self.uses_global_step = self.before_training = False
+        self._trainer, self._patches, self._warnings = trainer, compat.Patches(), WarningCache()
         self._loaded_step: int | None = None
         self._training_logger_step: int | None = None  # to put back after a validation
         self._logged_at: dict[str, int] = {}
@@ -38,21 +42,26 @@ class ValidationLog(Callback):
         compat.put_callback_first(trainer, cls(trainer))
         return next(each for each in compat.callbacks_of(trainer) if isinstance(each, cls))
 
-    def record(self, pooled: dict[str, float], per_loader: list[dict[str, float]]) -> None:
-        """Log, in float64 and under `val/` or `test/`, values that all ranks already agree on."""
-        values = dict(pooled)
-        for index, own in enumerate(per_loader if len(per_loader) > 1 else ()):
-            values |= {f"{key}/dataloader_idx_{index}": value for key, value in own.items()}
+    def record(
+        self, prefix: str | None, pooled: dict[str, float], per_loader: list[dict[str, float]]
+    ) -> None:
+        """Log, in float64, values that all ranks already agree on. The module's own keys stay its own."""
+        values, theirs = dict(pooled), compat.logged_by_others(self._trainer)
+        for own, names in zip(per_loader, self._loader_names(len(per_loader)), strict=True):
+            values |= {f"{key}/{name}": value for name in names for key, value in own.items()}
         for name, value in values.items():
-            key = f"{self.prefix}/{name}"
+            if (key := self.key(prefix, name)) in theirs:
+                self._warnings.warn(
+                    f"The module logs {key} itself, so SVSValidation does not. Give it a prefix."
+                )
+                continue
             compat.log_agreed(self._trainer, key, torch.tensor(value, dtype=torch.float64, device="cpu"))
             self.latest_keys.append(key)
             self._logged_at[key] = self._trainer.global_step
             self._times_logged[key] += 1
 
-    @property
-    def prefix(self) -> str:
-        return "test" if self._trainer.testing else "val"
+    def key(self, prefix: str | None, name: str) -> str:
+        return f"{prefix or ('test' if self._trainer.testing else 'val')}/{name}"
 
     def left_out(self, key: str | None) -> bool:
         """Whether an earlier validation recorded `key`, and the last one did not."""
@@ -70,8 +79,9 @@ class ValidationLog(Callback):
         self.step, self.latest_keys = pl_module.global_step, []
         if trainer.state.fn != "fit" and trainer.ckpt_path:  # Lightning restores the step only to fit
             self.step = self._checkpoints_step(trainer.ckpt_path)
-        self._training_logger_step = compat.logger_step(trainer)
-        compat.set_logger_step(trainer, self.step)
+        if self.uses_global_step:
+            self._training_logger_step = compat.logger_step(trainer)
+            compat.set_logger_step(trainer, self.step)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._training_logger_step is not None:
@@ -86,6 +96,14 @@ class ValidationLog(Callback):
     on_test_start, on_test_end = on_validation_start, on_validation_end
     on_exception = teardown
 
+    def _loader_names(self, count: int) -> list[list[str]]:
+        """What each loader's own keys end in: its index if there are several, and its name in a dict."""
+        given = self._trainer.test_dataloaders if self._trainer.testing else self._trainer.val_dataloaders
+        names = [[f"dataloader_idx_{index}"] if count > 1 else [] for index in range(count)]
+        if isinstance(given, Mapping) and len(given) == count:
+            return [[*own, str(name)] for own, name in zip(names, given, strict=True)]
+        return names
+
     def _checkpoints_step(self, path: Any) -> int:
         if self._loaded_step is None:  # callbacks are not shown a checkpoint that holds only weights
             with suppress(OSError, RuntimeError, pickle.UnpicklingError):
@@ -93,10 +111,10 @@ class ValidationLog(Callback):
         return self.step if self._loaded_step is None else self._loaded_step
 
     def _may_check(self, stopper: EarlyStopping) -> bool:
-        """Not twice on one score of ours, and, like ModelCheckpoint, not before the first step."""
+        """Not twice on one score of ours, and not before the first step."""
         times, checked = self._times_logged[stopper.monitor], self._times_checked[stopper]
         self._times_checked[stopper] = times
-        return (not times or times > checked) and self._trainer.global_step > 0
+        return (not times or times > checked) and not self.before_training
 
     def _may_save(self, saver: ModelCheckpoint) -> bool:
         step = self._trainer.global_step

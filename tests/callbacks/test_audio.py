@@ -284,7 +284,7 @@ def test_clips_are_let_go_batch_by_batch():
 
 
 def test_a_failed_run_leaves_the_trainer_and_the_random_numbers_as_they_were():
-    module, trainer = Toy(faults={0: KeyError}), toys.trainer(SVSValidation(on_error="raise"))
+    module, trainer = Toy(faults={0: KeyError}), toys.trainer(SVSValidation(on_error="raise", seed=0))
     before = torch.get_rng_state()
     with pytest.raises(KeyError):
         trainer.validate(module, loader(2))

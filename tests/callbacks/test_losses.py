@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler
@@ -75,7 +75,7 @@ def test_a_non_finite_loss_is_logged_and_its_batch_named():
     ("outputs", "options", "message", "keys"),
     [
         ({"loss/a": 1.0, "weight/a": 0}, {}, "loss/a has no weight", 0),
-        (torch.tensor(1.0), {}, "no 'loss/<name>' key", 0),
+        (torch.ones(2), {}, "returned no loss", 0),
         ({"loss/a": 1.0}, {"loss_weights": {"loss/a": 2}}, "loss_weights has 'loss/a'", 2),
     ],
 )
@@ -107,6 +107,8 @@ def test_several_loaders_are_logged_apart_and_pooled():
     for suffix, rows in (
         ("/dataloader_idx_0", items(5)),
         ("/dataloader_idx_1", items(2)),
+        ("/a", items(5)),
+        ("/b", items(2)),
         ("", items(5) + items(2)),
     ):
         assert values[f"val/loss/tokens{suffix}"] == pytest.approx(exact_losses(rows)["tokens"], abs=1e-12)
@@ -141,14 +143,17 @@ def test_test_logs_under_its_own_prefix_and_a_combined_loader_can_be_reused():
 def test_checkpointing_and_early_stopping_monitor_losses_and_scores(monitor):
     best, stop = ModelCheckpoint(monitor=monitor), EarlyStopping(monitor, min_delta=100, patience=1)
     trainer = toys.trainer(
-        best, stop, SVSValidation(metrics=[Level()]), enable_checkpointing=True, max_epochs=9
+        best, stop, SVSValidation(metrics=[Level()], seed=0), enable_checkpointing=True, max_epochs=9
     )
     trainer.fit(Toy(), loader(4), loader(3))
     assert trainer.current_epoch == 2
     checkpoint = torch.load(best.best_model_path, weights_only=True)
     module = Toy()
     module.load_state_dict(checkpoint["state_dict"])
-    assert validate(SVSValidation(metrics=[Level()]), loader(3), module)[monitor] == best.best_model_score
+    assert (
+        validate(SVSValidation(metrics=[Level()], seed=0), loader(3), module)[monitor]
+        == best.best_model_score
+    )
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream", "shared_generator"])
@@ -167,7 +172,7 @@ def test_validation_draws_none_of_trainings_random_numbers(kind):
         return toys.local_state(module)
 
     without = weights(limit_val_batches=0)
-    assert weights(SVSValidation(), SVSValidation(losses=False, seed=1)) == without
+    assert weights(SVSValidation(seed=0), SVSValidation(losses=False, seed=1, prefix="b")) == without
     assert weights() != without
 
 
@@ -226,22 +231,7 @@ def test_a_bad_argument_is_named(options, message):
         SVSValidation(**options)
 
 
-@pytest.mark.parametrize("callback", [SVSValidation, FSDPReshard])
-def test_a_pytorch_lightning_trainer_is_refused_by_name(callback):
-    import pytorch_lightning
-
-    class Old(pytorch_lightning.LightningModule):
-        def validation_step(self, batch, batch_idx):
-            return {"loss/a": 1.0}
-
-    trainer = pytorch_lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback()])
-    with pytest.raises(TypeError, match="comes from `pytorch_lightning`"):
-        trainer.validate(Old(), loader(2))
-
-
 def test_what_would_give_wrong_audio_is_refused():
-    with pytest.raises(ValueError, match="List SVSValidation before WeightAveraging"):
-        toys.trainer(WeightAveraging(), SVSValidation()).fit(Toy(), loader(2), loader(2))
     with pytest.raises(ValueError, match='mode="sequential"'):
         validate(SVSValidation(), CombinedLoader([loader(2), loader(4)], "max_size"))
     trainer = toys.trainer(callback := SVSValidation())

@@ -1,7 +1,8 @@
-"""SVSValidation on real Gloo ranks. Each world size is launched once, for all the cases."""
+"""SVSValidation with a seed, on real Gloo ranks. Each world size is launched once, for all the cases."""
 
 import csv
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.callbacks import toys
 from tests.callbacks.toys import Level, Toy, exact_losses, items, loader, on_ranks, validate, warned
 from tests.ranks import run_ranks
 
+Seeded = partial(SVSValidation, seed=0)
 STRATEGIES = ["ddp", "fsdp2", "fully_shard"]
 COUNTS = [1, 5, 7]
 BUCKETS = [[6, 0, 3], [1], [4, 2], [5]]
@@ -30,7 +32,7 @@ def sampled(folder):
 
 def run(strategy, loaders, *, faults=None, trainer=None, **options):
     kind, ranks = on_ranks(strategy)
-    callback = SVSValidation(metrics=[Level()], **options)
+    callback = Seeded(metrics=[Level()], **options)
     with warned() as texts:
         values = validate(callback, loaders, kind(faults), **ranks, **(trainer or {}))
     return values, [text for text in texts if "SVSValidation" in text or "Sampler" in text or "sync_" in text]
@@ -65,7 +67,7 @@ def fit(strategy, validating):
     module = kind(faults={3: RuntimeError})
     module.network.blocks[0][3].eval()
     toys.random.seed(0), toys.np.random.seed(0)
-    callbacks = [SVSValidation(metrics=[Level()], audio_samples=3), FSDPReshard()] if validating else []
+    callbacks = [Seeded(metrics=[Level()], audio_samples=3), FSDPReshard()] if validating else []
     trainer = toys.trainer(
         *callbacks,
         val_check_interval=3,
@@ -97,7 +99,7 @@ def gan_state(make_strategy, validating):
     module = AveragedGAN(toys.Network(), torch.nn.Linear(4, 1), ema_decay=0.9, accumulate_batches=2)
     world = torch.distributed.get_world_size()
     trainer = toys.trainer(
-        *[SVSValidation(metrics=[Level()])] * validating,
+        *[Seeded(metrics=[Level()])] * validating,
         strategy=make_strategy(),
         devices=world,
         val_check_interval=3,
@@ -112,7 +114,7 @@ def gan_levels(strategy):
     """The logged score, and what the averaged and the trained generator give."""
     module = AveragedGAN(toys.Network(), torch.nn.Linear(4, 1), ema_decay=0.9)
     world = torch.distributed.get_world_size()
-    trainer = toys.trainer(SVSValidation(metrics=[Level()]), strategy=strategy, devices=world)
+    trainer = toys.trainer(Seeded(metrics=[Level()]), strategy=strategy, devices=world)
     trainer.fit(module, loader(4 * world), loader(3))
 
     @torch.no_grad()
@@ -162,8 +164,8 @@ def every_case(folder):
         found["limited"] = run("fsdp2", loader(9), trainer={"limit_val_batches": 1})
         found["workers"] = run("ddp", loader(7, num_workers=1, multiprocessing_context="fork"))
         options = on_ranks("ddp")[1]
-        found["keys"] = validate(SVSValidation(audio_samples=0), loader(5, 1), Uneven(), **options)
-        found["metric"] = validate(SVSValidation(metrics=[Picky()]), loader(5), ReadsOnRankZero(), **options)
+        found["keys"] = validate(Seeded(audio_samples=0), loader(5, 1), Uneven(), **options)
+        found["metric"] = validate(Seeded(metrics=[Picky()]), loader(5), ReadsOnRankZero(), **options)
         found["stock"] = stock(options)
         found["gan"] = [gan_levels(GANDDPStrategy()), gan_levels(FSDP2Strategy(wrap=[toys.Block]))]
         found["gan_fit"] = [
@@ -206,7 +208,7 @@ def assert_exact(values, rows):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("world", [1, 2, 3])
 def test_losses_clips_and_scores_are_those_of_one_device(launch, world, strategy, count):
-    alone = validate(SVSValidation(metrics=[Level()], output_dir="alone"), loader(count))
+    alone = validate(Seeded(metrics=[Level()], output_dir="alone"), loader(count))
     folder, ranks = launch(world)
     for found in ranks:
         values, warnings = found[strategy, count]
@@ -303,14 +305,14 @@ def test_a_gan_trains_bit_for_bit_as_without_validation(ranks):
 
 
 def test_ranks_that_share_their_data_count_it_once(launch):
-    alone = validate(SVSValidation(metrics=[Level()], output_dir="alone"), loader(5))
+    alone = validate(Seeded(metrics=[Level()], output_dir="alone"), loader(5))
     folder, ranks = launch(2)
     assert [found["one_replica"][0] for found in ranks] == [alone, alone]
     assert sampled(folder / "one_replica") == sampled("alone")
 
 
 def test_several_loaders_a_limit_and_workers(ranks):
-    alone = validate(SVSValidation(metrics=[Level()]), [loader(5), loader(1)])
+    alone = validate(Seeded(metrics=[Level()]), [loader(5), loader(1)])
     for found in ranks:
         assert found["several"][0] == pytest.approx(alone, rel=0, abs=1e-12)
         assert_exact(found["limited"][0], items(2 * len(ranks)))
@@ -321,14 +323,14 @@ def on_own_disk(root):
     folder = root / f"node{os.environ['NODE_RANK']}"
     folder.mkdir()
     os.chdir(folder)
-    callback = SVSValidation(metrics=[Level()], output_dir="out", logged_samples=2, audio_batch_size=1)
+    callback = Seeded(metrics=[Level()], output_dir="out", logged_samples=2, audio_batch_size=1)
     return validate(
         callback, loader(5), strategy="ddp", devices=1, num_nodes=2, logger=TensorBoardLogger(".")
     )
 
 
 def test_two_nodes_without_a_shared_disk_lose_no_clip(tmp_path):
-    alone = validate(SVSValidation(metrics=[Level()], output_dir="alone", audio_batch_size=1), loader(5))
+    alone = validate(Seeded(metrics=[Level()], output_dir="alone", audio_batch_size=1), loader(5))
     for values in run_ranks(on_own_disk, 2, tmp_path, nodes=2):
         assert {key: values[key] for key in alone} == pytest.approx(alone, rel=0, abs=1e-12)
 

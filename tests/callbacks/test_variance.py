@@ -66,12 +66,6 @@ def test_bad_arguments_are_named():
         VarianceMonitor([])
 
 
-def test_a_pytorch_lightning_trainer_is_refused():
-    legacy = pytest.importorskip("pytorch_lightning")
-    with pytest.raises(TypeError, match="pytorch_lightning"):
-        VarianceMonitor(["probe"]).setup(legacy.Trainer(accelerator="cpu", logger=False), Probe(), "fit")
-
-
 def on_two_ranks():
     rank, history = dist.get_rank(), History()
     data = [*batches([2 + rank, 4 * rank], rank), *[{"x": torch.ones(2, 4)}] * 3]

@@ -16,10 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_vocal
-from lightning_vocal.compat import EarlyCallback, loader_with, write_loop_position
+from lightning_vocal.compat import PortableCallback, loader_with, write_loop_position
 from lightning_vocal.compat.fsdp import _param_groups
 from lightning_vocal.compat.patches import PATCHES
 from tests.callbacks import toys
+from tests.conftest import LIGHTNING
 from tests.gan.toys import make_trainer
 from tests.ranks import run_ranks
 
@@ -40,11 +41,11 @@ def stepped_optimizer():
 
 LOOP = "fit_loop.epoch_loop"
 USED = {
-    make_trainer: f"{LOOP}.manual_optimization.optim_step_progress.increment_by {LOOP}._batches_that_stepped "
+    make_trainer: f"{LOOP}.manual_optimization.optim_step_progress {LOOP}._batches_that_stepped "
     f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
-    f"{LOOP}.val_loop.on_iteration_done fit_loop._data_fetcher fit_loop._combined_loader "
+    f"{LOOP}.val_loop._restarting fit_loop._data_fetcher fit_loop._combined_loader "
     "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
-    "_val_check_time_interval _checkpoint_connector._loaded_checkpoint _data_connector",
+    "_checkpoint_connector._loaded_checkpoint _data_connector",
     validated: "_accelerator_connector.use_distributed_sampler _evaluation_loop._combined_loader.flattened "
     "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log",
     LightningModule: "_on_before_batch_transfer _compiler_ctx _trainer",
@@ -65,7 +66,7 @@ USED_ON_A_RANK = {
     "group": "_training_state _post_forward_indices _wait_all_gather_streams_on_event post_forward_mesh_info "
     "comm_ctx.post_forward_order comm_ctx.all_gather_state",
     "parameter": "all_gather_outputs",
-    "ddp": "_assign_modules_buffers modules_buffers require_forward_param_sync",
+    "ddp": "_sync_buffers _assign_modules_buffers modules_buffers require_forward_param_sync",
 }
 CALLED_BY_THE_TEST = "_get_fsdp_state _fsdp_param_groups _fsdp_param_group"  # by way of `_param_groups`
 
@@ -91,7 +92,13 @@ def test_the_tables_above_hold_every_private_attribute_that_compat_uses():
 @pytest.mark.parametrize("name", PATCHES)
 def test_each_patch_finds_its_method_and_takes_its_arguments(name):
     monitors = EarlyStopping("a"), ModelCheckpoint(monitor="a")
-    options = {"strategy": "ddp_spawn", "devices": 2, "val_check_interval": "00:00:01:00"}
+    if {"validate together": LIGHTNING < (2, 6), "resume without validating": LIGHTNING >= (2, 5)}.get(name):
+        pytest.skip("this Lightning does not need it")
+    options = {
+        "strategy": "ddp_spawn",
+        "devices": 2,
+        "val_check_interval": "00:00:01:00" if LIGHTNING >= (2, 6) else 1,
+    }
     trainer = toys.trainer(*monitors, enable_checkpointing=True, **options)
     trainer.strategy.connect(LightningModule())
     trainer.strategy._configure_launcher()
@@ -109,10 +116,11 @@ def test_the_loops_state_has_the_layout_that_resuming_rewrites():
     checkpoint = {"loops": {"fit_loop": trainer.fit_loop.state_dict()}}
     write_loop_position(checkpoint, epoch=2, batch=3, batches=13, last=False)
     trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-    trainer.fit_loop.update_restart_stage()
     assert (trainer.current_epoch, trainer.fit_loop.batch_idx, trainer.fit_loop.total_batch_idx) == (2, 2, 12)
-    assert trainer.fit_loop.restarted_mid_epoch
-    assert trainer.fit_loop.epoch_loop.restarted_on_last
+    assert trainer.fit_loop.restarting
+    if LIGHTNING >= (2, 5):
+        trainer.fit_loop.update_restart_stage()
+        assert trainer.fit_loop.restarted_mid_epoch and trainer.fit_loop.epoch_loop.restarted_on_last
 
 
 def missing(instance, *paths):
@@ -135,7 +143,7 @@ def test_lightning_still_passes_a_loaders_stage_by_these_names():
 def test_lightning_still_lends_log_to_callbacks_before_it_checks_the_module():
     met = []
 
-    class Early(EarlyCallback):
+    class Early(PortableCallback):
         def _on_attach(self, module):
             met.append(module)
 

@@ -47,7 +47,7 @@ def test_a_trainer_can_be_pickled_while_it_runs_and_is_as_it_was_afterwards(kind
     key = "val/loss/total" if kind == "gan" else "val/level"
     callbacks = [
         SVSValidation(metrics=[] if kind == "gan" else [toys.Level()]),
-        SVSValidation(losses=kind == "gan", audio_samples=0),
+        SVSValidation(losses=kind == "gan", audio_samples=0, seed=0, prefix="second"),
         EarlyStopping(key),
         ModelCheckpoint(monitor=key),
         pickles := Pickles(fail),

@@ -16,6 +16,7 @@ from lightning_vocal.callbacks.validation.progress import progress
 from lightning_vocal.callbacks.validation.results import failure_warnings, in_order, pass_values
 from lightning_vocal.callbacks.validation.sampling import Result, Sampling
 from lightning_vocal.callbacks.validation.step_folder import StepFolder, step_folder
+from lightning_vocal.compat import logger_step
 from lightning_vocal.distributed import Ranks, unsharded
 from lightning_vocal.validation import ValidationLog
 
@@ -26,6 +27,7 @@ class AudioPass:
     ranks: Ranks
     log: ValidationLog
     media: MediaLog
+    prefix: str | None
 
     def run(self, jobs: Sequence[Job], loaders: int, output_dir: Path | None) -> None:
         """Sample this rank's jobs, then publish everyone's results. All ranks must call it."""
@@ -51,7 +53,7 @@ class AudioPass:
             sampling.runner, results, ranks.share(sampling.runner.states), loaders
         )
         seconds = max(ranks.share(time.perf_counter() - started))
-        self.log.record(pooled | {"audio/seconds": seconds}, per_loader)
+        self.log.record(self.prefix, pooled | {"audio/seconds": seconds}, per_loader)
 
     def _publish(self, folder: StepFolder | None, results: list[Result], clips: dict[Item, Clip]) -> None:
         if folder and self.ranks.rank == 0:
@@ -63,7 +65,9 @@ class AudioPass:
                     folder.name_clip(result)
             if clip := clips.get(result.item):
                 with self._attempt(f"log {result.name}"):
-                    self.media.log(f"{self.log.prefix}/{result.name}", clip, self.log.step)
+                    self.media.log(
+                        self.log.key(self.prefix, result.name), clip, logger_step(self.sampling.trainer)
+                    )
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:

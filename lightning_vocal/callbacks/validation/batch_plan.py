@@ -1,10 +1,18 @@
-"""The batch plan: each rank gets whole validation batches, the same ones that one device would form."""
+"""Which items a validation loader holds, and which of them each rank's batches have.
 
-from collections.abc import Iterator, Sequence
+A `BatchPlan` lists the batches that one device would form, and the audio is always sampled from it. For the
+losses, a loader either follows the plan, or keeps its own batches and has them noted by an `ObservedSampler`.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_vocal.compat import loader_with
@@ -24,6 +32,7 @@ class BatchPlan:
     batches: list[list[Any]]  # the dataset's indices
     ranks: Ranks
     collated: bool  # false under `batch_size=None`, where one index stands for a whole batch
+    leaves_a_rank_empty: bool = False  # as the user's own sampler shares the set out
 
     def __len__(self) -> int:
         return -(-len(self.batches) // self.ranks.replicas)
@@ -39,31 +48,80 @@ class BatchPlan:
         return self.batches[number] if number < len(self.batches) else []
 
 
+class ObservedSampler:
+    """Stands in for a loader's own sampler, and notes the batches that it gives.
+
+    It changes one thing, while `may_trim()` is true: it takes a `DistributedSampler`'s padding out of a batch
+    that also has real items.
+    """
+
+    def __init__(self, sampler: Any, plan: BatchPlan, may_trim: Callable[[], bool]) -> None:
+        self._wrapped, self.batch_plan, self._may_trim = sampler, plan, may_trim
+        self._given: list[list[Any]] = []
+        split: Any = sampler.sampler if type(sampler) is BatchSampler else None
+        is_split = type(split).__name__ in ("DistributedSampler", "DistributedSamplerWrapper")
+        self.is_padded = is_split and len(split.dataset) < split.total_size
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_wrapped"), name)
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._given = []
+        return map(self._note, self._wrapped)
+
+    def batch(self, step: int) -> list[Any]:
+        return self._given[step]
+
+    def _note(self, batch: Any) -> Any:
+        if not self.batch_plan.collated:
+            self._given.append([batch])
+            return batch
+        if self.is_padded and self._may_trim():
+            split = self._wrapped.sampler
+            real = len(range(split.rank, len(split.dataset), split.num_replicas))
+            batch = batch[: max(0, real - len(self._given) * self._wrapped.batch_size)] or batch
+        self._given.append(list(batch))
+        return batch
+
+
 def batch_number(step: int, ranks: Ranks) -> int:
     """Where the batch of this replica's `step` stands in the whole set."""
     return step * ranks.replicas + ranks.replica
 
 
-def plan_of(loader: object) -> BatchPlan | None:
+def our_sampler(loader: object) -> BatchPlan | ObservedSampler | None:
     samplers = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
-    return next((sampler for sampler in samplers if isinstance(sampler, BatchPlan)), None)
+    return next((each for each in samplers if isinstance(each, BatchPlan | ObservedSampler)), None)
 
 
-def planned(loader: object, ranks: Ranks, split: bool) -> DataLoader | None:
-    """A copy of `loader` that gives this rank its share, or None if the set cannot be listed. A collective.
+def following(loader: Any, plan: BatchPlan) -> DataLoader:
+    """A copy of `loader` that gives this rank its share of the plan."""
+    # The user's generator may be the training loader's too.
+    return loader_with(loader, generator=None, **{"batch_sampler" if plan.collated else "sampler": plan})
+
+
+def observed(loader: Any, plan: BatchPlan, may_trim: Callable[[], bool]) -> DataLoader:
+    """A copy of `loader` that gives the same batches, and notes them."""
+    name = "batch_sampler" if plan.collated else "sampler"
+    return loader_with(loader, **{name: ObservedSampler(getattr(loader, name), plan, may_trim)})
+
+
+def make_plan(loader: object, ranks: Ranks, split: bool) -> BatchPlan | None:
+    """The plan of the user's loader, or None if its set cannot be listed. All ranks must call it.
 
     Args:
         split: The Trainer would split the loader, so all ranks hold the same dataset.
     """
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
-    if plan_of(loader) is not None:  # a CombinedLoader keeps what an earlier run made of its loaders
-        return loader
     collated = loader.batch_sampler is not None
     sampler: Any = loader.batch_sampler if collated else loader.sampler
     if _length(sampler) is None:  # it may never end
         return None
-    own = [list(indices) if collated else [indices] for indices in sampler]
+    own = [list(indices) if collated else [indices] for indices in _twin(sampler)]
     lengths, shards = zip(*ranks.share((_length(loader.dataset), [b for b in own if b])), strict=True)
 
     split = split or isinstance(getattr(sampler, "sampler", sampler), DistributedSampler)
@@ -73,11 +131,19 @@ def planned(loader: object, ranks: Ranks, split: bool) -> DataLoader | None:
     )
     if ranks.replicas > 1 and (len(set(lengths)) > 1 or (same_indices and not split)):
         return None
-    plan = BatchPlan(
-        _whole_set(shards, sampler.batch_size if type(sampler) is BatchSampler else None), ranks, collated
-    )
-    # The user's generator may be the training loader's too.
-    return loader_with(loader, generator=None, **{"batch_sampler" if collated else "sampler": plan})
+    batches = _whole_set(shards, sampler.batch_size if type(sampler) is BatchSampler else None)
+    return BatchPlan(batches, ranks, collated, not all(shards))
+
+
+def _twin(sampler: Any) -> Any:
+    """A copy that can be iterated without moving the sampler's counters, lists or random generators."""
+    twin = copy.copy(sampler)
+    for name, value in getattr(twin, "__dict__", {}).items():
+        if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
+            vars(twin)[name] = copy.deepcopy(value)
+        elif name == "sampler" or isinstance(value, list):
+            vars(twin)[name] = _twin(value)
+    return twin
 
 
 def _whole_set(shards: Sequence[list[list[Any]]], batch_size: int | None) -> list[list[Any]]:

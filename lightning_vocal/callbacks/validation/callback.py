@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
@@ -14,17 +14,27 @@ from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch import nn
 
 from lightning_vocal import compat
-from lightning_vocal.callbacks.checks import require_lightning_trainer, require_sampling_support
+from lightning_vocal.audio import Clip
 from lightning_vocal.callbacks.validation.audio_pass import AudioPass
-from lightning_vocal.callbacks.validation.batch_plan import batch_number, planned
+from lightning_vocal.callbacks.validation.batch_plan import (
+    batch_number,
+    following,
+    make_plan,
+    observed,
+    our_sampler,
+)
+from lightning_vocal.callbacks.validation.checks import require_sampling_support, synthesize_function
 from lightning_vocal.callbacks.validation.eval_set import EvalSet
 from lightning_vocal.callbacks.validation.media import MediaLog
 from lightning_vocal.callbacks.validation.sampling import Sampling
+from lightning_vocal.callbacks.validation.step_watch import StepWatch
 from lightning_vocal.distributed import (
     Ranks,
     buffers_of_rank_zero,
     forked_randomness,
+    has_drawn_since,
     prepare_for_inference,
+    random_state,
     reseed,
     reshard,
     unsharded,
@@ -35,14 +45,16 @@ from lightning_vocal.metrics import ClipMetric, Runner
 from lightning_vocal.validation import LossTally, ValidationLog
 
 
-class SVSValidation(compat.EarlyCallback):
-    """Validates any LightningModule, with the same numbers and the same audio on any number of ranks.
+class SVSValidation(compat.PortableCallback):
+    """Validates any LightningModule, with exact losses and the same audio on any number of ranks.
 
     It asks the module for two things, and either alone is enough:
 
     - `validation_step` returns `{"loss/<name>": mean, "weight/<name>": what it is a mean over}`. The weight
-      defaults to the batch size.
+      defaults to the batch size. A plain dict of scalars, or one tensor, is read as it is.
     - `synthesize(batch)` returns one `Clip` an item.
+
+    The module's own metrics, steps, random numbers and weights stay as they are without it.
 
     It logs `val/loss/<name>`, `val/loss/total`, `val/<score>`, `val/audio/clips`, `val/audio/failed` and
     `val/audio/seconds`. Under `trainer.test` it reads `test_step` and logs `test/...`.
@@ -60,8 +72,12 @@ class SVSValidation(compat.EarlyCallback):
         decoder: Builds what `synthesize(batch, decoder=...)` needs. It exists only during the audio pass.
         output_dir: `<output_dir>/step_<global_step>/` gets `<name>.wav` for each clip, and `scores.csv`.
         on_error: "warn" names and counts a clip that fails, and goes on; "raise" raises on every rank.
-        seed: With its place in the set, seeds each batch. Training's random numbers are left alone.
+        seed: Seeds the audio, where the default is 0. If given, it also seeds each batch of the losses and
+            shares the batches out whole, so that even random losses are the same on any number of ranks. The
+            module's own validation then changes with it. A GANModule always gets this.
         at_start: Validate once, in full and with audio, before the first step of a run that is not resumed.
+        synthesize: A function `(module, batch)`, or its import path, in place of the module's method.
+        prefix: Starts the logged keys, in place of "val" or "test". A second callback needs its own.
 
     Examples:
         >>> from torch.utils.data import DataLoader
@@ -88,8 +104,10 @@ class SVSValidation(compat.EarlyCallback):
         decoder: Callable[[], nn.Module] | None = None,
         output_dir: str | os.PathLike | None = None,
         on_error: Literal["warn", "raise"] = "warn",
-        seed: int = 0,
+        seed: int | None = None,
         at_start: bool = False,
+        synthesize: Callable[..., Sequence[Clip]] | str | None = None,
+        prefix: str | None = None,
     ) -> None:
         require_count("audio_samples", audio_samples, -1)
         require_count("logged_samples", logged_samples, -1)
@@ -106,6 +124,9 @@ class SVSValidation(compat.EarlyCallback):
         require("metrics", metrics, listed, "a list of ClipMetric instances")
         if isinstance(decoder, nn.Module) or not (decoder is None or callable(decoder)):
             raise UsageError(f"decoder must be a function that builds one, not a {type(decoder).__name__}.")
+        require(
+            "prefix", prefix, prefix is None or bool(isinstance(prefix, str) and prefix), "a name or None"
+        )
         self.loss_weights = dict(loss_weights or {})
         self.metrics = list(metrics)
         self.audio_samples = audio_samples
@@ -118,7 +139,10 @@ class SVSValidation(compat.EarlyCallback):
         self.on_error = on_error
         self.seed = seed
         self.at_start = at_start
-        self._patches, self._added_steps = compat.Patches(), list[str]()
+        self.synthesize = None if synthesize is None else synthesize_function(synthesize)
+        self.prefix = prefix and prefix.rstrip("/")
+        self._patches, self._added_steps, self._places = compat.Patches(), list[str](), list[object]()
+        self._skipped: list[bool] = []  # whether the module skipped each validation so far
         self._until_run_ends, self._until_batches_end = ExitStack(), ExitStack()
         self._sets: list[EvalSet] = []
 
@@ -130,30 +154,50 @@ class SVSValidation(compat.EarlyCallback):
         self._added_steps = [step for step in steps if self._patches.apply(f"add {step}", module.trainer)]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning_trainer(self, trainer)
-        if self._samples(pl_module):
-            require_sampling_support(self, trainer)
-        elif self.audio_samples and (self.metrics or self.decoder or self.output_dir or not self.losses):
-            raise UsageError(
-                f"SVSValidation is set up for audio, but {type(pl_module).__name__} has no synthesize."
-            )
+        self._check_trainer(trainer, pl_module)
         self._ranks = Ranks.of(trainer)
         self._media = MediaLog(trainer.loggers, self.metrics)
         self._runs, self._starting, self._warnings = 0, False, WarningCache()
+        self._step = StepWatch()
+        self._has_step = ("test_step" if stage == "test" else "validation_step") not in self._added_steps
+        # A module with no step has no validation of its own to keep, and would have drawn nothing.
+        self._seeded = self.seed is not None or isinstance(pl_module, GANModule) or not self._has_step
         ValidationLog.of(trainer)
-        self._patches.apply("share out loaders", trainer, partial(self._share_out, trainer))
-        self._patches.apply("open loaders", trainer, partial(self._own_randomness, trainer))
+        # Ahead of the others, so that the audio is sampled before one of them takes averaged weights back.
+        self._places = list(compat.callbacks_of(trainer))
+        compat.sort_callbacks(trainer, lambda each: not isinstance(each, ValidationLog | SVSValidation))
+        self._patches.apply("share out loaders", trainer, partial(self._prepare_loader, trainer))
         self._patches.apply("validate together", trainer)
+        if self._seeded:
+            self._patches.apply("open loaders", trainer, partial(self._own_randomness, trainer))
 
     @contextmanager
     def _own_randomness(self, trainer: Trainer) -> Iterator[None]:
         with forked_randomness(trainer.strategy.root_device):
-            reseed(trainer.strategy.root_device, self.seed, "loader")
+            reseed(trainer.strategy.root_device, self.seed or 0, "loader")
             yield
 
-    def _share_out(self, trainer: Trainer, loader: object) -> object:
+    def _prepare_loader(self, trainer: Any, loader: object, prepare: Callable[[], object]) -> object:
+        """The loader to validate on. `prepare` gives the one that Lightning would."""
+        if our_sampler(loader) is not None:  # a CombinedLoader keeps what an earlier run made of its loaders
+            return loader
         with self._own_randomness(trainer):
-            return planned(loader, self._ranks, compat.splits_loaders(trainer))
+            plan = make_plan(loader, self._ranks, compat.splits_loaders(trainer))
+        if plan is None:
+            return prepare()
+        owners = trainer.lightning_module, trainer.datamodule
+        may_be_empty = any(
+            getattr(each, "allow_zero_length_dataloader_with_multiple_devices", 0) for each in owners
+        )
+        # The plan also serves where Lightning alone would refuse: an empty rank, or a sampler of batches.
+        if not self._seeded and (may_be_empty or not plan.leaves_a_rank_empty):
+            with suppress(Exception):
+                own = prepare()
+                return observed(own, plan, self._may_trim) if our_sampler(own) is None else own
+        return following(loader, plan)
+
+    def _may_trim(self) -> bool:
+        return self.losses and self._step.allows_smaller_batches()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.at_start and not trainer.enable_validation:
@@ -164,8 +208,10 @@ class SVSValidation(compat.EarlyCallback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._starting:  # not in the hook above, where the callbacks after this one have yet to start
-            compat.validate_now(trainer)
-            self._runs, self._starting = 0, False
+            (log := ValidationLog.of(trainer)).before_training = True
+            with forked_randomness(pl_module.device):
+                compat.validate_now(trainer)
+            self._runs, self._starting, log.before_training = 0, False, False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not compat.is_sequential(trainer):
@@ -175,18 +221,26 @@ class SVSValidation(compat.EarlyCallback):
         loaders = compat.eval_loaders(trainer)
         self._tally = LossTally(self.loss_weights, TOTALS if isinstance(pl_module, GANModule) else ())
         self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
-        self._until_run_ends.enter_context(forked_randomness(pl_module.device))
+        self._step.skipped = True
         prepare_for_inference(pl_module)
-        if self._ranks.world_size > 1:
-            self._until_run_ends.enter_context(buffers_of_rank_zero(trainer.strategy.model or pl_module))
+        if self._seeded:
+            self._until_run_ends.enter_context(forked_randomness(pl_module.device))
+            self._until_run_ends.enter_context(self._shared_buffers(trainer))
+        elif any(each.plan is None or not min(each.steps) for each in self._sets):
+            compat.sync_buffers_now(trainer.strategy.model)  # or DDP would wait for a rank with no batch
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reseed(pl_module.device, self.seed, "loader")
+        if self._seeded:
+            reseed(pl_module.device, self.seed or 0, "loader")
+        self._random = random_state(pl_module.device)
         if self._ranks.replicas > 1 and any(each.plan is None for each in self._sets):
             self._warnings.warn(
                 "SVSValidation cannot share out a loader that is iterable or that each rank has to itself. "
                 "Items count as they come, which is exact only if each reaches one rank, once."
             )
+        if self._ranks.replicas > 1 and any(
+            each.plan is None or len(set(each.steps)) > 1 for each in self._sets
+        ):
             # The ranks may run out of batches at different steps, so no forward may be a collective.
             self._until_batches_end.enter_context(unsharded(pl_module))
 
@@ -198,7 +252,10 @@ class SVSValidation(compat.EarlyCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        reseed(pl_module.device, self.seed, "step", dataloader_idx, batch_number(batch_idx, self._ranks))
+        if self._seeded:
+            reseed(
+                pl_module.device, self.seed or 0, "step", dataloader_idx, batch_number(batch_idx, self._ranks)
+            )
 
     def on_validation_batch_end(
         self,
@@ -212,17 +269,25 @@ class SVSValidation(compat.EarlyCallback):
         size = self._sets[dataloader_idx].count(batch_idx, batch)
         if self.losses and size != 0:
             self._tally.add(outputs, size, dataloader_idx, batch_number(batch_idx, self._ranks))
+        self._step.see(outputs)
+        if self._ranks.replicas > 1 and self._sets[dataloader_idx].is_reshared:
+            compat.count_items_in_floats(trainer)
+        if self._ranks.replicas > 1 and trainer.state.fn == "fit" and not (self._seeded or self._step.draws):
+            self._step.draws = has_drawn_since(self._random, pl_module.device)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._until_batches_end.close()
         reshard(pl_module)
         if trainer.sanity_checking:
             return
-        if self.losses and ("test_step" if trainer.testing else "validation_step") not in self._added_steps:
-            for message in self._tally.record(ValidationLog.of(trainer), self._ranks, len(self._sets)):
-                self._warnings.warn(f"SVSValidation: {message}")
+        if self.losses and self._has_step:
+            self._skipped.append(all(self._ranks.share(self._step.skipped)))
+            if self._skipped[-1]:
+                return
+            self._record_losses(trainer)
         if self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0:
-            self._sample_audio(trainer)
+            with forked_randomness(pl_module.device), self._shared_buffers(trainer):
+                self._sample_audio(trainer)
         self._runs += 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -233,10 +298,17 @@ class SVSValidation(compat.EarlyCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._until_batches_end.close()
         self.on_validation_end(trainer, pl_module)
-        self._patches.undo()
+        self._skipped = []
+        self.teardown(trainer, pl_module, "")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.undo()
+        if self in _all_in(trainer)[:1]:  # the first has the order from before any of them was moved
+            places = {id(each): place for place, each in enumerate(self._places)}
+            compat.sort_callbacks(trainer, lambda each: places.get(id(each), -1))
+        if self._skipped and all(self._skipped):
+            rank_zero_warn("SVSValidation logged nothing: the step gave only empty dicts. Try losses=False.")
+        self._skipped, self._places = [], []
 
     on_test_start = on_validation_start
     on_test_epoch_start = on_validation_epoch_start
@@ -254,11 +326,51 @@ class SVSValidation(compat.EarlyCallback):
         jobs = [
             job for each in self._sets for job in each.jobs(self.audio_samples, logged, self.audio_batch_size)
         ]
-        sampling = Sampling(
-            trainer, Runner(self.metrics, self.on_error == "raise"), self.decoder, None, self.seed
-        )
-        audio_pass = AudioPass(sampling, self._ranks, ValidationLog.of(trainer), self._media)
+        module: Any = trainer.lightning_module
+        synthesize = partial(self.synthesize, module) if self.synthesize else module.synthesize
+        runner = Runner(self.metrics, strict=self.on_error == "raise")
+        sampling = Sampling(trainer, synthesize, runner, self.decoder, None, self.seed or 0)
+        audio_pass = AudioPass(sampling, self._ranks, ValidationLog.of(trainer), self._media, self.prefix)
         audio_pass.run(jobs, len(self._sets), self.output_dir)
 
+    def _record_losses(self, trainer: Trainer) -> None:
+        shares = [each.shares() for each in self._sets]
+        messages = self._tally.record(ValidationLog.of(trainer), self.prefix, self._ranks, shares)
+        if any(0 < share < 1 for own in shares for share in own.values()):
+            messages.append(
+                "A batch mixes new items with ones that a sampler repeats, so the losses are not exact. It "
+                "was left as the module would have had it. With a `seed`, the batches are shared out exactly."
+            )
+        for message in messages:
+            self._warnings.warn(f"SVSValidation: {message}")
+
+    def _shared_buffers(self, trainer: Trainer) -> AbstractContextManager[None]:
+        model = trainer.strategy.model or trainer.lightning_module
+        return buffers_of_rank_zero(model) if self._ranks.world_size > 1 else nullcontext()
+
     def _samples(self, module: LightningModule) -> bool:
-        return self.audio_samples != 0 and callable(getattr(module, "synthesize", None))
+        return self.audio_samples != 0 and callable(self.synthesize or getattr(module, "synthesize", None))
+
+    def _check_trainer(self, trainer: Trainer, module: LightningModule) -> None:
+        samples = self._samples(module)
+        if (
+            not samples
+            and self.audio_samples
+            and (self.metrics or self.decoder or self.output_dir or not self.losses)
+        ):
+            raise UsageError(
+                f"SVSValidation is set up for audio, but {type(module).__name__} has no synthesize."
+            )
+        if samples:
+            require_sampling_support(trainer.strategy)
+        default = "test" if trainer.state.fn == "test" else "val"
+        prefix, others = self.prefix or default, (each for each in _all_in(trainer) if each is not self)
+        for other in (each for each in others if (each.prefix or default) == prefix):
+            both_sample = samples and SVSValidation._samples(other, module)
+            if both_sample or (self.losses and other.losses):
+                key = f"{prefix}/{'audio/clips' if both_sample else 'loss/total'}"
+                raise UsageError(f"Two SVSValidations would both log {key}. Give one of them a prefix.")
+
+
+def _all_in(trainer: Trainer) -> list[SVSValidation]:
+    return [each for each in compat.callbacks_of(trainer) if isinstance(each, SVSValidation)]

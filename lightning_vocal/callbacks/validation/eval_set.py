@@ -1,14 +1,20 @@
 """One validation loader during one run: what its batches hold, and which of them to sample."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from lightning_vocal.callbacks.validation.batch_plan import BatchPlan, batch_number, plan_of
+from lightning_vocal.callbacks.validation.batch_plan import (
+    BatchPlan,
+    ObservedSampler,
+    batch_number,
+    our_sampler,
+)
 from lightning_vocal.compat import loader_with
 from lightning_vocal.distributed import Ranks
 from lightning_vocal.means import count_items
@@ -31,6 +37,7 @@ class Job:
     load: Callable[[], Any]
     size: int | None  # of the batch, whose first rows are `items`
     singles: list["Job"] = field(default_factory=list)  # the same items one by one, if they can be had so
+    may_reorder: bool = False  # its collate function is the user's, which may sort the items
 
 
 def spread(count: int, total: int) -> list[int]:
@@ -40,19 +47,43 @@ def spread(count: int, total: int) -> list[int]:
 
 
 class EvalSet:
-    """A loader, and what this rank has seen of it."""
+    """A loader, and what this rank has seen of it. All ranks must make it together.
+
+    Attributes:
+        steps: How many batches each replica will take.
+    """
 
     def __init__(self, index: int, loader: Any, max_steps: float, ranks: Ranks) -> None:
-        self.index, self.loader, self.max_steps, self.ranks = index, loader, max_steps, ranks
-        self.plan = plan_of(loader)
-        self._sizes: dict[int, int | None] = {}  # by batch number
+        self.index, self.loader, self.ranks, self.steps = index, loader, ranks, ranks.share(max_steps)
+        self._sampler = sampler = our_sampler(loader)
+        self.plan = sampler.batch_plan if isinstance(sampler, ObservedSampler) else sampler
+        # Whether we may give the ranks unequal numbers of items, where they would have had equal ones.
+        self.is_reshared = sampler.is_padded if isinstance(sampler, ObservedSampler) else sampler is not None
+        self._keys: dict[int, list[str]] = {}  # by batch number, the dataset's indices as text
+        self._sizes: dict[int, int | None] = {}
 
     def count(self, step: int, batch: Any) -> int | None:
-        """Return how many items of `batch` count: 0 for a filler, None if there is no telling."""
-        if self.plan is not None and (self.plan.collated or not self.plan.batch(step)):
-            return len(self.plan.batch(step))
-        size = self._sizes[batch_number(step, self.ranks)] = count_items(batch)
+        """Return how many items `batch` has: 0 for a filler, None if there is no telling."""
+        number = batch_number(step, self.ranks)
+        if self._sampler is not None and self.plan is not None:
+            self._keys[number] = keys = list(map(repr, self._sampler.batch(step)))
+            if self.plan.collated or not keys:
+                return len(keys)
+        size = self._sizes[number] = count_items(batch)
         return size
+
+    def shares(self) -> dict[int, float]:
+        """By number, how much of each batch is no repeat of another rank's items. All ranks must call it."""
+        if not isinstance(self._sampler, ObservedSampler) or self.ranks.replicas == 1:
+            return {}
+        left, shares = Counter(repr(i) for batch in self._sampler.batch_plan.batches for i in batch), {}
+        for number, keys in sorted(pair for part in self.ranks.share(self._keys) for pair in part.items()):
+            fresh = 0
+            for key in keys:
+                fresh += left.setdefault(key, 1) > 0
+                left[key] -= 1
+            shares[number] = fresh / max(len(keys), 1)
+        return shares
 
     def jobs(self, samples: int, logged: int, batch_size: int | None) -> list[Job]:
         """This rank's part of an audio pass over the batches that the loop has visited. A collective."""
@@ -65,7 +96,7 @@ class EvalSet:
         return [Item(self.index, position, order in shown) for order, position in enumerate(positions)]
 
     def _jobs_by_item(self, plan: BatchPlan, samples: int, logged: int, batch_size: int | None) -> list[Job]:
-        visited = plan.batches[: int(self.max_steps) * self.ranks.replicas]
+        visited = plan.batches[: int(max(self.steps)) * self.ranks.replicas]
         indices = [index for batch in visited for index in batch]
         items = self._items(spread(samples, len(indices)), logged)
         if size := batch_size or self.loader.batch_size:
@@ -75,14 +106,19 @@ class EvalSet:
             groups = [list(group) for _, group in groupby(items, lambda item: number[item.position])]
 
         def job(group: list[Item]) -> Job:
-            load = partial(_load, self.loader, [indices[item.position] for item in group])
-            return Job(group, load, len(group), [job([item]) for item in group if len(group) > 1])
+            load = partial(_load, self.loader, batch_sampler=[[indices[item.position] for item in group]])
+            singles = [job([item]) for item in group if len(group) > 1]
+            return Job(group, load, len(group), singles, self.loader.collate_fn is not default_collate)
 
         return [job(group) for group in groups[self.ranks.replica :: self.ranks.replicas]]
 
     def _jobs_by_batch(self, samples: int, logged: int) -> list[Job]:
-        """Jobs of whole batches, read in a second pass, for a loader whose items cannot be fetched singly."""
-        sizes = dict(sorted(pair for part in self.ranks.share(self._sizes) for pair in part.items()))
+        """Jobs of whole batches, for a loader whose items cannot be fetched singly."""
+        own = self._sizes
+        if self.plan is not None:  # number them as the plan does, whichever rank saw them
+            places = {repr(index): number for number, (index,) in enumerate(self.plan.batches)}
+            own = {places[key]: size for n, size in own.items() if (key := self._keys[n][0]) in places}
+        sizes = dict(sorted({n: size for part in self.ranks.share(own) for n, size in part.items()}.items()))
         batches, total = [], 0
         for number, size in sizes.items():
             batches.append((number, range(total, total + (size or 1))))
@@ -97,16 +133,22 @@ class EvalSet:
 
         number_at = {position: number for number, position in rows}
         items, reader = self._items(list(number_at), logged), _Reader(self.loader)
+
+        def loading(number: int) -> Callable[[], Any]:
+            if self.plan is None:
+                return partial(reader.read, number // self.ranks.replicas)
+            return partial(_load, self.loader, sampler=self.plan.batches[number])
+
         return [
-            Job(list(group), partial(reader.read, number // self.ranks.replicas), sizes[number])
+            Job(list(group), loading(number), sizes[number])
             for number, group in groupby(items, lambda item: number_at[item.position])
-            if number in self._sizes
+            if number % self.ranks.replicas == self.ranks.replica
         ]
 
 
-def _load(loader: DataLoader, indices: list[Any]) -> Any:
+def _load(loader: DataLoader, **sampler: Any) -> Any:
     # Without workers, so that the job's seed also governs the dataset and only one batch is in memory.
-    (batch,) = loader_with(loader, batch_sampler=[indices], num_workers=0, timeout=0, pin_memory=False)
+    (batch,) = loader_with(loader, **sampler, generator=None, num_workers=0, timeout=0, pin_memory=False)
     return batch
 
 
@@ -114,7 +156,7 @@ class _Reader:
     """Reads batches at rising steps in one pass over a loader."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader
+        self._loader = loader_with(loader, generator=None) if isinstance(loader, DataLoader) else loader
         self._batches: Iterator[tuple[int, Any]] | None = None
 
     def read(self, step: int) -> Any:

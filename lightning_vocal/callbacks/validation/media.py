@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from lightning_vocal.audio import Clip, draw, to_pixels
+from lightning_vocal.compat import is_instance
 from lightning_vocal.metrics import ClipMetric, drawing_options
 
 
@@ -15,7 +17,11 @@ class MediaLog:
 
     def __init__(self, loggers: Iterable[Logger], metrics: Iterable[ClipMetric] = ()) -> None:
         self._drawing = drawing_options(metrics)
-        self.loggers = [logger for logger in loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
+        self.loggers: list[Any] = [
+            logger
+            for logger in loggers
+            if is_instance(logger, TensorBoardLogger) or is_instance(logger, WandbLogger)
+        ]
         self._digests: dict[str, bytes] = {}
 
     def log(self, tag: str, clip: Clip, step: int) -> None:
@@ -29,7 +35,7 @@ class MediaLog:
                 self._digests[key] = digest
         pixels = to_pixels(draw(clip, **self._drawing))
         for logger in self.loggers:
-            if isinstance(logger, WandbLogger):
+            if is_instance(logger, WandbLogger):
                 logger.log_image(f"{tag}/figure", [pixels], step=step)
             else:
                 logger.experiment.add_image(f"{tag}/figure", pixels, step, dataformats="HWC")
@@ -37,7 +43,7 @@ class MediaLog:
     def _log_audio(self, key: str, waveform: Tensor, sample_rate: int, step: int) -> None:
         samples = (waveform / waveform.abs().max().clamp(min=1)).numpy()  # loggers store 16-bit integers
         for logger in self.loggers:
-            if isinstance(logger, WandbLogger):
+            if is_instance(logger, WandbLogger):
                 logger.log_audio(key, [samples], step=step, sample_rate=[sample_rate])
             else:
                 logger.experiment.add_audio(key, samples, step, sample_rate)

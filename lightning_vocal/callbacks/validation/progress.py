@@ -9,6 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
+from lightning_vocal.compat import is_instance
+
 T = TypeVar("T")
 
 _TITLE = "Sampling audio"
@@ -18,7 +20,7 @@ _TITLE = "Sampling audio"
 def progress(trainer: Trainer, steps: Sequence[T]) -> Iterator[Iterator[T]]:
     """Yield an iterator over `steps` that shows its progress, if this rank has a bar."""
     bar = trainer.progress_bar_callback
-    if isinstance(bar, RichProgressBar) and bar.is_enabled and (display := bar.progress) is not None:
+    if is_instance(bar, RichProgressBar) and bar.is_enabled and (display := bar.progress) is not None:
         task = display.add_task(_TITLE, total=len(steps))
 
         def tracked() -> Iterator[T]:
@@ -30,7 +32,7 @@ def progress(trainer: Trainer, steps: Sequence[T]) -> Iterator[Iterator[T]]:
             yield tracked()
         finally:
             display.remove_task(task)
-    elif isinstance(bar, TQDMProgressBar) and bar.is_enabled:
+    elif is_instance(bar, TQDMProgressBar) and bar.is_enabled:
         with Tqdm(steps, desc=_TITLE, leave=False, dynamic_ncols=True, file=sys.stdout) as tqdm:
             yield iter(tqdm)
     else:

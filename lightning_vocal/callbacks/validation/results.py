@@ -43,7 +43,7 @@ def audio_values(results: list[Result]) -> dict[str, float]:
 def pass_values(
     runner: Runner, results: list[Result], states: Sequence[States], loaders: int
 ) -> tuple[dict[str, float], list[dict[str, float]]]:
-    """What to log for all loaders together, and for each if there are several. `states` are all replicas'."""
+    """What to log for all loaders together, and for each. `states` are those of all replicas."""
 
     def values(chosen: Sequence[int]) -> dict[str, float]:
         found = audio_values([result for result in results if result.item.loader in chosen])
@@ -56,7 +56,8 @@ def pass_values(
                 rank_zero_warn(f"SVSValidation: {type(metric).__name__}.compute failed with {error!r}")
         return found
 
-    return values(range(loaders)), [values([loader]) for loader in range(loaders) if loaders > 1]
+    pooled = values(range(loaders))
+    return pooled, [values([loader]) if loaders > 1 else pooled for loader in range(loaders)]
 
 
 def failure_warnings(results: list[Result], retries: Iterable[list[str]]) -> list[str]:

@@ -1,5 +1,6 @@
 """One rank's part of the audio pass: make each batch of clips, score it, write it, and let it go."""
 
+import copy
 import gc
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.callbacks.validation.eval_set import Item, Job
+from lightning_vocal.callbacks.validation.row_order import rows_of_items
 from lightning_vocal.compat import batch_to_device
 from lightning_vocal.distributed import forget_forwards, reseed
 from lightning_vocal.errors import HookError, UsageError
@@ -34,6 +36,7 @@ class Sampling:
     """Makes, scores and writes this rank's clips. It never waits for another rank."""
 
     trainer: Trainer
+    synthesize: Callable[..., Sequence[Clip]]  # of a batch
     runner: Runner
     build_decoder: Callable[[], Any] | None
     write: Callable[[Item, Clip], None] | None
@@ -88,14 +91,15 @@ class Sampling:
         module, first = self.trainer.lightning_module, job.items[0]
         reseed(module.device, self.seed, "audio", first.loader, first.position)
         batch = job.load()
-        if isinstance(batch, Mapping) and isinstance(batch.get("name"), list | tuple):
+        on_host = copy.copy(batch)  # as the transfer hooks may move its tensors in place
+        if has_names := isinstance(batch, Mapping) and isinstance(batch.get("name"), list | tuple):
             for result, name in zip(results, batch["name"], strict=False):
                 result.name = str(name)
         batch = batch_to_device(self.trainer, batch, first.loader)
         modes = {submodule: submodule.training for submodule in module.modules()}
         try:
             with self.trainer.precision_plugin.val_step_context():
-                clips = module.synthesize(batch, **self._arguments)  # type: ignore[operator]
+                clips = self.synthesize(batch, **self._arguments)
         finally:
             forget_forwards(module)
             for submodule, training in modes.items():
@@ -104,6 +108,8 @@ class Sampling:
             raise HookError(f"synthesize must return a list of Clips, not {_describe(clips)}.")
         if job.size not in (None, len(clips)) or not clips:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
+        if job.may_reorder and job.singles and not has_names and not all(clip.name for clip in clips):
+            return [clips[row] for row in rows_of_items(on_host, [single.load() for single in job.singles])]
         return clips
 
     def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:

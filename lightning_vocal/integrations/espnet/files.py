@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, espnet_state, is_espnet
-from lightning_vocal.distributed import random_state
+from lightning_vocal.checkpoints import espnet_state, is_espnet
 from lightning_vocal.errors import UsageError
-from lightning_vocal.gan import NETWORKS
+from lightning_vocal.gan import foreign_checkpoint
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -51,21 +50,14 @@ def as_lightning_checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """What `fit` would have saved at the end of the same epoch, but for the weights."""
     epochs = saved["reporter"]["epoch"]
     step = int(saved["reporter"]["stats"][epochs]["train"]["total_count"])
-    progress = {
-        "epoch": epochs - 1,  # ESPnet counts from 1
-        "batch": step // epochs,
-        "batches": step,
-        "epoch_done": True,
-        "validated_at": step,
-        "finite_at": dict.fromkeys(NETWORKS, epochs - 1),
-    }
-    ranks = [{"random": random_state(torch.device("cpu")), "loaders": []}]
-    return {
-        "global_step": step,
-        "optimizer_states": saved["optimizers"],
-        "lr_schedulers": [state for state in saved["schedulers"] if state is not None],
-        GAN_KEY: {"format_version": FORMAT_VERSION, "progress": progress, "ranks": ranks},
-    } | ({"MixedPrecision": saved["scaler"]} if saved.get("scaler") else {})
+    return (
+        foreign_checkpoint(step, epochs - 1, step // epochs, step, True)
+        | {  # ESPnet counts epochs from 1
+            "optimizer_states": saved["optimizers"],
+            "lr_schedulers": [state for state in saved["schedulers"] if state is not None],
+        }
+        | ({"MixedPrecision": saved["scaler"]} if saved.get("scaler") else {})
+    )
 
 
 def _reporter_types() -> list[Any]:
