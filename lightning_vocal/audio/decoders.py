@@ -134,16 +134,17 @@ def _open_compressed(raw: BinaryIO, path: Path) -> Iterator[Decoder]:
         end = 0.0
         # Joined files may differ in rate or channels, and a resampler takes one kind of frame.
         for _, alike in groupby(frames, lambda each: (each.sample_rate, each.layout.name, each.format.name)):
-            converter = av.AudioResampler("fltp", rate=rate, frame_size=1 << 14)
+            # Packed, since planar frames of 8 channels crash av up to 18.1.0.
+            converter = av.AudioResampler("flt", rate=rate, frame_size=1 << 14)
             for frame in alike:
                 end = max(end, (frame.time or 0) + frame.samples / frame.sample_rate)
                 for block in converter.resample(frame):
                     done += block.samples
                     _check_limits(path, rate, block.layout.nb_channels, done / rate)
-                    yield block.to_ndarray().T
+                    yield block.to_ndarray().reshape(block.samples, -1)
             for block in converter.resample(None):
                 done += block.samples
-                yield block.to_ndarray().T
+                yield block.to_ndarray().reshape(block.samples, -1)
         if (end := max(end, done / rate)) < stated - _SLACK_SECONDS:
             raise _cut_short(path, end / stated)
         if container.streams.audio[0].name == "vorbis" and (missing := round(stated * rate) - done) > 0:

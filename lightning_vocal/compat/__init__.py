@@ -29,6 +29,7 @@ from lightning_vocal.compat.evaluation import (
     batch_to_device,
     count_items_in_floats,
     eval_loaders,
+    has_curves,
     is_sequential,
     loader_with,
     log_agreed,

@@ -24,6 +24,12 @@ def logged_by_others(trainer: Any) -> set[str]:
     return {result.meta.name for result in trainer._results.values() if result.meta.fx != _HOOK}
 
 
+def has_curves(trainer: Any) -> bool:
+    """Whether the module or its callbacks have sent anything to the loggers through `self.log`."""
+    results = *trainer.fit_loop.epoch_loop._results.values(), *trainer._results.values()
+    return any(result.meta.logger and result.meta.fx != _HOOK for result in results)
+
+
 def count_items_in_floats(trainer: Any) -> None:
     """Keep `self.log(sync_dist=True)` right for ranks with unequal counts, whose mean it rounds down."""
     for result in trainer._results.values():

@@ -33,9 +33,9 @@ def _offer_to_helper(patch: "_Applied", dataloader: object, shuffle: bool, mode:
     return patch.helper(dataloader, prepare) if mode.evaluating else prepare()
 
 
-def _inside_helper(patch: "_Applied") -> None:
+def _inside_helper(patch: "_Applied", *args: Any) -> None:
     with patch.helper():
-        patch.original()
+        patch.original(*args)
 
 
 def _if_helper_agrees(patch: "_Applied", *args: Any) -> None:
@@ -102,6 +102,12 @@ PATCHES = {
         lambda trainer: [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop],
         "reset",
         "A seeded validation draws none of training's random numbers. Loaders start before any hook.",
+        _inside_helper,
+    ),
+    "log at the right step": Patch(
+        lambda trainer: [trainer._logger_connector],
+        "log_eval_end_metrics",
+        "Our keys join the module's curves. No hook comes between its last `self.log` and the loggers.",
         _inside_helper,
     ),
     "stop on new scores": Patch(

@@ -2,8 +2,8 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,8 +19,7 @@ class ValidationLog(Callback):
 
     Attributes:
         step: The `global_step` of the weights being evaluated.
-        uses_global_step: Have the loggers get all of a validation's values at that step, and not at
-            Lightning's count of batches. A GANModule sets it.
+        uses_global_step: Log at that step even if the module has curves of its own. A GANModule sets it.
         before_training: True during a validation that precedes the first step, which EarlyStopping ignores.
         latest_keys: What the last validation recorded.
     """
@@ -30,7 +29,7 @@ class ValidationLog(Callback):
         self.uses_global_step = self.before_training = False
         self._trainer, self._patches, self._warnings = trainer, compat.Patches(), WarningCache()
         self._loaded_step: int | None = None
-        self._training_logger_step: int | None = None  # to put back after a validation
+        self._while_validating = compat.Patches()
         self._logged_at: dict[str, int] = {}
         self._times_logged: Counter[str] = Counter()
         self._times_checked: Counter[EarlyStopping] = Counter()
@@ -63,6 +62,11 @@ class ValidationLog(Callback):
     def key(self, prefix: str | None, name: str) -> str:
         return f"{prefix or ('test' if self._trainer.testing else 'val')}/{name}"
 
+    def logger_step(self) -> int:
+        """Lightning's count of batches if the module's curves are on it, and otherwise `step`."""
+        follows_module = compat.has_curves(self._trainer) and not self.uses_global_step
+        return compat.logger_step(self._trainer) if follows_module else self.step
+
     def left_out(self, key: str | None) -> bool:
         """Whether an earlier validation recorded `key`, and the last one did not."""
         return key in self._logged_at and key not in self.latest_keys
@@ -79,14 +83,10 @@ class ValidationLog(Callback):
         self.step, self.latest_keys = pl_module.global_step, []
         if trainer.state.fn != "fit" and trainer.ckpt_path:  # Lightning restores the step only to fit
             self.step = self._checkpoints_step(trainer.ckpt_path)
-        if self.uses_global_step:
-            self._training_logger_step = compat.logger_step(trainer)
-            compat.set_logger_step(trainer, self.step)
+        self._while_validating.apply("log at the right step", trainer, self._at_logger_step)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._training_logger_step is not None:
-            compat.set_logger_step(trainer, self._training_logger_step)
-        self._training_logger_step = None
+        self._while_validating.undo()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self.on_validation_end(trainer, pl_module)
@@ -95,6 +95,13 @@ class ValidationLog(Callback):
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
     on_exception = teardown
+
+    @contextmanager
+    def _at_logger_step(self) -> Iterator[None]:
+        before = compat.logger_step(self._trainer)
+        compat.set_logger_step(self._trainer, self.logger_step())
+        yield
+        compat.set_logger_step(self._trainer, before)
 
     def _loader_names(self, count: int) -> list[list[str]]:
         """What each loader's own keys end in: its index if there are several, and its name in a dict."""

@@ -35,14 +35,14 @@ def test_checkpoints_and_early_stopping_act_only_on_validations_that_scored():
     assert {path.stem for path in Path("kept").iterdir()} == {"epoch=0", "epoch=5", "epoch=10"}
 
 
-def test_scores_are_logged_at_lightnings_own_step_and_folders_named_by_the_weights():
+def test_a_pass_at_the_start_and_the_loggers_step_agree_with_the_folders():
     def steps(log):
         return [event.step for event in EventAccumulator(log.log_dir).Reload().Scalars("val/level")]
 
     validation = SVSValidation(metrics=[Level()], at_start=True, output_dir="clips", logged_samples=0)
     run = trainer(validation, logger=(log := TensorBoardLogger("logs")))
     run.fit(Toy(), loader(4), loader(2))
-    assert steps(log) == [0, 1, 3] and sorted(path.name for path in Path("clips").iterdir()) == [
+    assert steps(log) == [0, 2, 4] and sorted(path.name for path in Path("clips").iterdir()) == [
         "step_0",
         "step_2",
         "step_4",
@@ -52,7 +52,7 @@ def test_scores_are_logged_at_lightnings_own_step_and_folders_named_by_the_weigh
     trainer(validation, logger=(log := TensorBoardLogger("logs"))).validate(
         Toy(), loader(2), "a.ckpt", verbose=False
     )
-    assert steps(log) == [0] and Path("again/step_4").is_dir()
+    assert steps(log) == [4] and Path("again/step_4").is_dir()
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 5, "max_epochs": -1}, {"max_epochs": 2}])

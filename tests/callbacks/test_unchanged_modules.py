@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_vocal import Clip, SVSValidation, UsageError
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, validate, warned
+from tests.test_reference_runs import Curves
 
 
 class Returns(LightningModule):
@@ -162,3 +163,24 @@ def test_the_callbacks_serve_a_pytorch_lightning_trainer_and_name_one_that_is_to
     done = subprocess.run([sys.executable, "-c", UNDER_THE_OTHER_PACKAGE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "needs pytorch_lightning 2.3 or later, not 2.1.0" in done.stdout
+
+
+@pytest.mark.parametrize(("to_logger", "steps"), [(False, [4, 8]), (True, [1, 3])])
+def test_our_keys_are_at_global_step_unless_the_module_has_curves_to_join(to_logger, steps):
+    class TwoOptimizers(Returns):
+        def configure_optimizers(self):
+            return [torch.optim.SGD([torch.zeros(1, requires_grad=True)]) for _ in range(2)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def on_validation_epoch_end(self):  # later than any callback's
+            self.log("own", 1.0, logger=to_logger)
+
+    module, log = TwoOptimizers(torch.mean), Curves()
+    module.automatic_optimization = False
+    toys.trainer(SVSValidation(), max_epochs=2, logger=log).fit(module, VALUES, VALUES)
+    assert (
+        log.curves["val/loss/total"][::2] == log.curves.get("own", log.curves["val/loss/total"])[::2] == steps
+    )

@@ -47,7 +47,8 @@ USED = {
     "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
     "_checkpoint_connector._loaded_checkpoint _data_connector",
     validated: "_accelerator_connector.use_distributed_sampler _evaluation_loop._combined_loader.flattened "
-    "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log",
+    "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log "
+    "_logger_connector.log_eval_end_metrics",
     LightningModule: "_on_before_batch_transfer _compiler_ctx _trainer",
     DDPStrategy: "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper _layer_sync",
     ModelParallelStrategy: "_data_parallel_size",

@@ -16,7 +16,6 @@ from lightning_vocal.callbacks.validation.progress import progress
 from lightning_vocal.callbacks.validation.results import failure_warnings, in_order, pass_values
 from lightning_vocal.callbacks.validation.sampling import Result, Sampling
 from lightning_vocal.callbacks.validation.step_folder import StepFolder, step_folder
-from lightning_vocal.compat import logger_step
 from lightning_vocal.distributed import Ranks, unsharded
 from lightning_vocal.validation import ValidationLog
 
@@ -65,9 +64,7 @@ class AudioPass:
                     folder.name_clip(result)
             if clip := clips.get(result.item):
                 with self._attempt(f"log {result.name}"):
-                    self.media.log(
-                        self.log.key(self.prefix, result.name), clip, logger_step(self.sampling.trainer)
-                    )
+                    self.media.log(self.log.key(self.prefix, result.name), clip, self.log.logger_step())
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:
