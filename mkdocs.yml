@@ -30,6 +30,7 @@ nav:
   - Tutorials:
       - tutorials/vocoder.md
       - tutorials/validation.md
+      - tutorials/existing.md
       - tutorials/gan.md
       - tutorials/results.md
   - Your own model:

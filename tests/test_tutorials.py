@@ -4,11 +4,15 @@ import json
 import os
 import re
 import shlex
+import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 
 from lightning_vocal.cli import main
 from tests.evaluation.raters import send
@@ -30,6 +34,19 @@ def test_adding_validation():
     assert 0 < names["scores"]["val/level_error_db"] < 1
     written = sorted(path.name for path in Path("clips/step_48").iterdir())
     assert written == [*(f"midi_{pitch}.wav" for pitch in range(49, 72, 4)), "scores.csv"]
+
+
+@mock.patch.dict(os.environ)  # LightningCLI seeds everything
+def test_adding_it_to_another_project_in_code_and_from_a_config(monkeypatch):
+    names = run("tutorials/existing")
+    assert names["scores"]["val/loss/error"] == pytest.approx(names["scores"]["val_error"])
+    Path("ours.yaml").write_text(snippets("docs/tutorials/existing.md", "yaml")[0])
+    monkeypatch.setitem(sys.modules, "glue", SimpleNamespace(sing=names["sing"]))
+    monkeypatch.setattr(sys, "argv", ["theirs"])
+    theirs = ["--trainer.devices=1", "--trainer.callbacks+=LearningRateMonitor", "--config=ours.yaml"]
+    cli = LightningCLI(names["TheirModel"], args=theirs, run=False, save_config_callback=None)
+    assert cli.trainer.validate(cli.model, names["DataLoader"](names["notes"], 2))[0]["val/mel_l1"] > 0
+    assert "LearningRateMonitor" in {type(each).__name__ for each in cli.trainer.callbacks}
 
 
 def run_commands(page, lines=slice(None), **more):
