@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import signal
 import warnings
 from contextlib import ExitStack
 from inspect import signature
@@ -21,8 +22,8 @@ import lightning_vocal.training  # noqa: F401 (a class that has been imported ca
 from lightning_vocal import strategies
 from lightning_vocal.cli.messages import config_error
 from lightning_vocal.cli.progress_bar import CompactProgressBar
-from lightning_vocal.cli.termination import TERMINATED, SaveOnSigterm
-from lightning_vocal.distributed import cluster_plugins
+from lightning_vocal.compat import Patches
+from lightning_vocal.distributed import SaveOnSignal, cluster_plugins
 from lightning_vocal.errors import UsageError
 from lightning_vocal.gan import GANModule
 from lightning_vocal.outputs import RunFolder, locked
@@ -63,8 +64,8 @@ def run(command: str, settings: list[str], folder: Path | None, *, resume: bool,
         if "`val_check_interval`" not in str(error):
             raise
         raise UsageError(str(error).strip()) from error
-    except SIGTERMException:
-        raise SystemExit(TERMINATED) from None
+    except SIGTERMException:  # Lightning kills the process that the user started if a child of it fails
+        raise SystemExit(0 if trainer.local_rank else 128 + signal.SIGTERM) from None
     except SystemExit as stop:  # the Trainer turns Ctrl-C into an exit with 1
         if isinstance(stop.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
@@ -86,7 +87,9 @@ def _prepare_fit(cli: "_CLI", stack: ExitStack, homes: list[Path], resume: bool,
     if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
         trainer.strategy.checkpoint_io.run = run
     trainer.callbacks.append(OpenRun(cli.dump(), cli.folder, run, plan))
-    trainer.callbacks.append(SaveOnSigterm(run.homes[-1] if run else None))
+    trainer.callbacks.append(SaveOnSignal(run.homes[-1] if run else trainer.default_root_dir))
+    if plan.start is None and (cli.folder or overwrite):
+        Patches().apply("start from nothing", trainer)
     return plan.start
 
 

@@ -17,6 +17,13 @@ def put_callback_first(trainer: Any, callback: Callback) -> None:
         trainer.callbacks = [callback, *trainer.callbacks]
 
 
+def put_callback_last(trainer: Any, callback: Callback) -> bool:
+    """The same at the other end. Returns whether it was added."""
+    if added := not any(isinstance(each, type(callback)) for each in trainer.callbacks):
+        trainer.callbacks = [*trainer.callbacks, callback]
+    return added
+
+
 def sort_callbacks(trainer: Any, key: Callable[[Callback], int]) -> None:
     trainer.callbacks = sorted(trainer.callbacks, key=key)
 

@@ -48,13 +48,17 @@ def _then_helper(patch: "_Applied", *args: Any) -> None:
     patch.helper(patch.owner)
 
 
+def _helper_instead(patch: "_Applied", *args: Any) -> None:
+    patch.helper()
+
+
 def _as_if_not_resumed(patch: "_Applied", *args: Any) -> None:
     patch.undo()
     patch.owner.restarting = False
     patch.original(*args)
 
 
-def _do_nothing(patch: "_Applied", *args: Any) -> None:
+def _do_nothing(patch: "_Applied", *args: Any, **kwargs: Any) -> None:
     return None
 
 
@@ -133,6 +137,24 @@ PATCHES = {
         "advance",
         "A resumed run does not repeat its last validation, as it would before Lightning 2.5.",
         _as_if_not_resumed,
+    ),
+    "put off SIGTERM": Patch(
+        lambda trainer: [trainer._signal_connector],
+        "_sigterm_notifier_fn",
+        "All ranks stop after the same batch. Lightning's handler runs a collective on one of them.",
+        _helper_instead,
+    ),
+    "put off a requeue": Patch(
+        lambda trainer: [trainer._signal_connector],
+        "_slurm_sigusr_handler_fn",
+        "SLURM's checkpoint is saved between two batches, by all ranks. Lightning saves inside the handler.",
+        _helper_instead,
+    ),
+    "start from nothing": Patch(
+        lambda trainer: [trainer._checkpoint_connector],
+        "_select_ckpt_path",
+        "A run that begins afresh does so under SLURM too, where Lightning takes up any `hpc_ckpt_N.ckpt`.",
+        _do_nothing,
     ),
     "return from spawn": Patch(
         _spawning_launchers,

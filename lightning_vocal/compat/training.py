@@ -91,6 +91,12 @@ def save_by_the_clock(trainer: Any) -> None:
             )
 
 
+def save_and_requeue(trainer: Any) -> None:
+    """Run Lightning's own handler of SLURM's signal, which saves `hpc_ckpt_N.ckpt` and calls `scontrol`."""
+    connector, environment = trainer._signal_connector, trainer._accelerator_connector.cluster_environment
+    type(connector)._slurm_sigusr_handler_fn(connector, environment.requeue_signal, None)
+
+
 def write_loop_position(checkpoint: dict[str, Any], epoch: int, batch: int, batches: int, last: bool) -> None:
     """Make a checkpoint say: inside `epoch`, `batch` of its batches and `batches` in all are complete.
 

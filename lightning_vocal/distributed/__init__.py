@@ -13,6 +13,7 @@ from lightning_vocal.distributed.randomness import (
 )
 from lightning_vocal.distributed.reductions import Ranks, gather_numbers
 from lightning_vocal.distributed.shards import laid_out_like, local, shard_count, whole
+from lightning_vocal.distributed.signals import SaveOnSignal
 from lightning_vocal.distributed.variance import compute_var
 
 __all__ = ["compute_var"]

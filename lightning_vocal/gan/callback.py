@@ -1,5 +1,6 @@
 """What a GANModule does between its training steps, as one callback."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.rank_zero import WarningCache
 
 from lightning_vocal import compat
-from lightning_vocal.distributed import Ranks, keep_lockstep, was_stopped
+from lightning_vocal.distributed import Ranks, SaveOnSignal, keep_lockstep, was_stopped
 from lightning_vocal.errors import UsageError
 from lightning_vocal.gan.average import MovingAverage
 from lightning_vocal.gan.losses import TOTALS, weight_warnings
@@ -57,6 +58,8 @@ class GANCallback(Callback):
         if stage == "fit":
             prepare_strategy(trainer)
             keep_lockstep(trainer)  # so that an epoch ends on all ranks at once
+            if compat.put_callback_last(trainer, signals := SaveOnSignal()):
+                signals.setup(trainer, pl_module, stage)
             self.updates.clear()
             self.resume.begin_fit(trainer)
             # It asks for the weights from before the update; resuming needs those from after it.
@@ -109,6 +112,13 @@ class GANCallback(Callback):
         updated = progress.batch > 0 and progress.epoch == trainer.current_epoch
         if updated and not progress.epoch_done and not was_stopped(trainer):  # no batch was marked as last
             self._end_epoch(trainer.current_epoch)
+        fell_short = updated and progress.batch < (trainer.val_check_batch or 0) < math.inf
+        by_epoch = trainer.enable_validation and trainer.check_val_every_n_epoch
+        if fell_short and by_epoch and not was_stopped(trainer):
+            self._warnings.warn(
+                "Validation is skipped, as the training loader ends before the batch that it would follow. "
+                "Correct or remove the loader's `__len__`, or give a lower val_check_interval."
+            )
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._evaluation.enter_context(pl_module.ema_weights())

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lightning_vocal import kernels
+from lightning_vocal import kernels, locks
 from lightning_vocal.files import cache_folder, write_text
 
 FORMAT_VERSION = 1
@@ -39,15 +39,12 @@ def remembered_path(settings: Mapping[str, Any], device: torch.device, measure: 
 
     One process measures while the others wait for its answer, so that all ranks compute alike.
     """
-    from filelock import FileLock  # here, because `inference` imports without it
-
     setup = {"format_version": FORMAT_VERSION, **settings, **describe_machine(device)}
     name = hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()[:16]
     file = cache_folder() / "backends" / f"{name}.json"
     if path := _read(file):  # without the lock, which a read-only cache would refuse
         return path
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):
+    with locks.acquire(file.with_suffix(".lock")):
         if not (path := _read(file)):
             times = measure()
             path = winner(times)

@@ -1,5 +1,6 @@
 """What a fit does to its folder: where it starts from, what it replaces, and when."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,9 +34,11 @@ def plan_fit(
     )
     if start is not None and not start.exists():
         raise FileNotFoundError(f"The checkpoint {named} does not exist.")
-    if overwrite:
-        return Plan(named, replaces=_replaced(run, named, {*inputs, start}))
     own = [path for path in run.branch() if path.exists()]
+    if overwrite:
+        if own and int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+            raise UsageError("This job was requeued, and --overwrite would discard its run. Use --resume.")
+        return Plan(named, replaces=_replaced(run, named, {*inputs, start}))
     continues = named == "last" or (start is not None and start.parent in run.homes)
     if own and not (resume or continues):
         raise FileExistsError(
@@ -96,6 +99,15 @@ class OpenRun(Callback):
             self._open(trainer, None if folder is None or is_url(folder) else Path(folder))
         trainer.strategy.barrier()
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        """If the run has moved, move ModelCheckpoint's paths too. It would forget its best scores."""
+        for saver in () if self.plan.afresh else trainer.checkpoint_callbacks:
+            state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
+            if state.get("best_model_path") and (folder := getattr(saver, "dirpath", None)):
+                moved = _with_folder(state, state["dirpath"], folder)
+                if Path(moved["best_model_path"]).exists():
+                    checkpoint["callbacks"][saver.state_key] = moved
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._new_config = None
 
@@ -120,3 +132,10 @@ class OpenRun(Callback):
         self._new_config = folder and save_config(folder, self.config)
         if self._new_config and run is not None:
             run.add(self._new_config)
+
+
+def _with_folder(value: Any, old: str, new: str) -> Any:
+    """`value`, with `new` for `old` at the start of every path in it, also of those that are keys."""
+    if isinstance(value, dict):
+        return {_with_folder(key, old, new): _with_folder(each, old, new) for key, each in value.items()}
+    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning_vocal import locks
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path, require_writable
 from lightning_vocal.outputs.record import Outputs
@@ -100,12 +101,10 @@ class RunFolder(Outputs):
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Refuse a folder that cannot be written, or that another fit is using. A kill frees the lock."""
-    from filelock import FileLock, Timeout
-
     require_writable(folder)
     try:
-        held = FileLock(folder / _LOCK_NAME).acquire(timeout=_LOCK_WAIT)
-    except Timeout:
+        held = locks.acquire(folder / _LOCK_NAME, _LOCK_WAIT)
+    except TimeoutError:
         raise UsageError(f"Another fit is running in {folder}. Stop it, or choose another --out.") from None
     with held:
         yield

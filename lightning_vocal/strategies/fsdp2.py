@@ -69,6 +69,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
         if fitting:
+            if any(compat.lightning_class(each, "WeightAveraging") for each in compat.callbacks_of(trainer)):
+                raise UsageError("WeightAveraging cannot average sharded weights. A GANModule has ema_decay.")
             compat.convert_batch_norms(self, module)
         self.precision_plugin.convert_module(module)
         self._shard(module)

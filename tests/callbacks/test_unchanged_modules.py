@@ -184,3 +184,14 @@ def test_our_keys_are_at_global_step_unless_the_module_has_curves_to_join(to_log
     assert (
         log.curves["val/loss/total"][::2] == log.curves.get("own", log.curves["val/loss/total"])[::2] == steps
     )
+
+
+def test_a_stream_whose_batches_change_between_readings_is_still_sampled():
+    seen = []
+
+    class Stream:
+        def __iter__(self):
+            return map(torch.ones, (1, 3) if seen else (3, 1))
+
+    scores = validate(SVSValidation(synthesize=hum), Stream(), Returns(lambda x: seen.append(x) or 1.0))
+    assert (scores["val/audio/clips"], scores["val/audio/failed"]) == (2, 0)

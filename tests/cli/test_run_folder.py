@@ -64,7 +64,7 @@ def test_sigterm_to_one_of_two_ranks_saves_a_checkpoint_of_both():
     ended = subprocess.run(
         [sys.executable, "-m", "lightning_vocal", *settings.split()], timeout=200, env=environment
     )
-    assert (ended.returncode, step()) == (143, 10)
+    assert (ended.returncode, step()) == (143, 3)
 
 
 def test_a_vocoder_that_was_terminated_resumes_to_the_same_weights(monkeypatch):

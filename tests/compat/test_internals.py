@@ -45,7 +45,7 @@ USED = {
     f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
     f"{LOOP}.val_loop._restarting fit_loop._data_fetcher fit_loop._combined_loader "
     "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
-    "_checkpoint_connector._loaded_checkpoint _data_connector",
+    "_checkpoint_connector._loaded_checkpoint _data_connector _signal_connector._slurm_sigusr_handler_fn",
     validated: "_accelerator_connector.use_distributed_sampler _evaluation_loop._combined_loader.flattened "
     "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log "
     "_logger_connector.log_eval_end_metrics",

@@ -17,6 +17,7 @@ from lightning_vocal.callbacks.validation.row_order import rows_of_items
 from lightning_vocal.compat import batch_to_device
 from lightning_vocal.distributed import forget_forwards, reseed
 from lightning_vocal.errors import HookError, UsageError
+from lightning_vocal.means import count_items
 from lightning_vocal.metrics import ClipMetric, Failure, Runner
 
 
@@ -68,6 +69,7 @@ class Sampling:
             for single in job.singles:
                 self._run(single)
             return
+        results = results[: len(clips) or None]  # a stream's batch may be smaller when it is read again
         self.results += results
         for result in results:
             result.errors += errors
@@ -106,7 +108,7 @@ class Sampling:
                 submodule.training = training
         if not isinstance(clips, list | tuple) or not all(isinstance(clip, Clip) for clip in clips):
             raise HookError(f"synthesize must return a list of Clips, not {_describe(clips)}.")
-        if job.size not in (None, len(clips)) or not clips:
+        if (job.size is not None and len(clips) not in (job.size, count_items(on_host))) or not clips:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
         if job.may_reorder and job.singles and not has_names and not all(clip.name for clip in clips):
             return [clips[row] for row in rows_of_items(on_host, [single.load() for single in job.singles])]
