@@ -15,7 +15,8 @@ test: $(VENV)/.dev
 # Lightning 2.3, and every other direct dependency but torch at its lower bound. test-oldest adds torch.
 LOWEST_TESTS ?= tests/audio tests/callbacks tests/compat tests/gan tests/strategies tests/cli
 test-lowest test-oldest: test-%: $(VENV)/%/.installed
-	OMP_NUM_THREADS=1 $(VENV)/$*/bin/python -m pytest -n 2 --dist loadfile $(LOWEST_TESTS)
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(VENV)/$*/bin/python -m pytest -p xdist -p pytest_timeout -n 2 --dist loadfile $(LOWEST_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

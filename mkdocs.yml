@@ -48,6 +48,9 @@ nav:
   - Scores:
       - metrics.md
       - evaluate.md
+      - table.md
+      - listening.md
+      - scores.md
   - Pitch and voice:
       - pitch.md
       - segment.md
@@ -55,6 +58,7 @@ nav:
   - Reference:
       - troubleshooting.md
       - formats.md
+      - windows.md
       - gpu.md
       - architecture.md
       - development.md

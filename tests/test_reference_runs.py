@@ -104,7 +104,7 @@ def run(name):
     with pytest.MonkeyPatch.context() as patch:
         for variable in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
             patch.setenv(variable, "0")  # so that what `seed_everything` writes there is undone
-        seed_everything(0, verbose=False)
+        seed_everything(0)
         return RUNS[name]()
 
 

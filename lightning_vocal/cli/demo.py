@@ -1,7 +1,9 @@
 """`lightning-vocal demo`: train a small vocoder, and say how well it sings and where to listen."""
 
 import json
+import os
 import shlex
+import subprocess
 from pathlib import Path
 from typing import Literal
 
@@ -99,8 +101,9 @@ def _report(
         style="dim",
     )
 
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     generated, reference, logs, checkpoint, report = (
-        shlex.quote(str(out / name)) for name in ("generated", "reference", "logs", "vocoder.ckpt", "report")
+        join([str(out / name)]) for name in ("generated", "reference", "logs", "vocoder.ckpt", "report")
     )
     for label, text in {
         "Listen": f"{generated}, against the originals in {reference}",

@@ -126,6 +126,9 @@ class _CLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """Raise what a constructor raised, without the pages that the parser adds for each class above it."""
+        for part in getattr(self, "config_dump", {}).values():
+            if isinstance(part, dict) and "class_path" in part:  # Lightning 2.3.0 saves these as the hparams
+                part |= {"_class_path": part.pop("class_path"), **part.pop("init_args", {})}
         try:
             super().instantiate_classes()
         except ValueError as error:

@@ -216,6 +216,9 @@ class GANModule(LightningModule):
         trainer, options, group = self.trainer, self._gan_options, self._gan_group
         group.append(self._weighted(batch))
         if len(group) == options.accumulate_batches or trainer.is_last_batch:
+            if torch.is_autocast_enabled(self.device.type):
+                # Before Lightning 2.6, the second turn would meet the cached weights from before the first.
+                torch.set_autocast_cache_enabled(False)  # until Lightning's autocast block ends
             turns = options.turns_at(self.global_step)
             self._gan_weights = weights_at(self.loss_weights, self.global_step)
             self._gan_buffers.save()

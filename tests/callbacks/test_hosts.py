@@ -18,7 +18,7 @@ from tests.test_reference_runs import Curves
 
 def outcome(kind, with_us):
     """All that is the module's own, and then our curves."""
-    seed_everything(0, verbose=False)
+    seed_everything(0)
     module, log, folder = kind(), Curves(), f"{kind.__name__}_{with_us}"
     callbacks = module.own_callbacks() + [SVSValidation(synthesize=hosts.sing, metrics=[Level()])] * with_us
     options = {"devices": dist.get_world_size(), "strategy": "ddp"} if dist.is_initialized() else {}

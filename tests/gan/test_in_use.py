@@ -32,7 +32,7 @@ def test_the_vocoder_resumes_exactly_on_singing_data(tmp_path, accumulate):
         save_audio(tmp_path / f"songs/{index}.wav", 0.3 * tone, 44100)
 
     def run(seed, ckpt_path=None, callbacks=()):
-        seed_everything(seed, verbose=False)
+        seed_everything(seed)
         networks = HarmonicNoise(), SingingDiscriminator((2,), (4, 8), (), 4)
         module = SingingVocoder(
             *networks, discriminator_start_step=2, ema_decay=0.5, accumulate_batches=accumulate

@@ -11,7 +11,7 @@ from tests.gan.toys import Toy, assert_close, batches, fit, plain_loop, weights
 
 
 def run(loader, seed=0, module=None, **options):
-    seed_everything(seed, verbose=False)
+    seed_everything(seed)
     module = Stateful(**module or {})
     fit(module, loader, DataLoader(batches([2]), batch_size=None), **options)
     return outcome(module)
@@ -56,7 +56,7 @@ def test_plateau_and_epoch_schedulers_lose_no_step_through_model_checkpoint(tmp_
 
 @pytest.mark.parametrize("stop", [1, 3, 7])
 def test_a_run_that_max_steps_ended_goes_on_exactly(tmp_path, stop):
-    seed_everything(0, verbose=False)
+    seed_everything(0)
     fit(Stateful(), Counting(), batches([2]), max_steps=stop).save_checkpoint(
         path := tmp_path / "stopped.ckpt"
     )
@@ -106,7 +106,7 @@ def test_a_finished_run_has_nothing_to_add(tmp_path):
 
 
 def test_a_run_that_was_already_at_max_steps_saves_what_it_loaded(tmp_path):
-    seed_everything(0, verbose=False)
+    seed_everything(0)
     fit(Stateful(), Counting(), batches([2]), max_steps=4).save_checkpoint(path := tmp_path / "again.ckpt")
     fit(Stateful(), Counting(), batches([2]), path, max_steps=4).save_checkpoint(path)
     assert_resumes([path], Counting, run(Counting(), max_epochs=3), max_epochs=3)

@@ -46,7 +46,7 @@ class SignalAtCall(Callback):
 
 
 def job(folder, *callbacks, seed=0, **options):
-    seed_everything(seed, verbose=False)
+    seed_everything(seed)
     module, held_out = Stateful(), DataLoader(batches([2, 2]), batch_size=None)
     options |= {"plugins": SLURMEnvironment(), "strategy": "ddp", "default_root_dir": folder}
     fit(module, Counting(seed=dist.get_rank()), held_out, callbacks=list(callbacks), max_epochs=3, **options)

@@ -23,12 +23,12 @@ def on_two_ranks(folder):
     for name, make in STRATEGIES.items():
         options = {"max_epochs": 3, "val_check_interval": 2}
         saver = SaveEverywhere(folder / name)
-        seed_everything(rank, verbose=False)
+        seed_everything(rank)
         module = Stateful(accumulate_batches=1 + (name == "gan_ddp"))
         fit(module, Counting(seed=rank), DATA, strategy=make(), callbacks=saver, **options)
         results[name] = [outcome(module)]
         for saved in ("1-batch", "3-epoch", "5-batch", "5-validation"):
-            seed_everything(9, verbose=False)
+            seed_everything(9)
             module = Stateful(accumulate_batches=1 + (name == "gan_ddp"))
             fit(module, Counting(), DATA, folder / name / f"{saved}.ckpt", strategy=make(), **options)
             results[name].append(outcome(module))

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ExponentialLR
 
 from lightning_vocal import FSDP2Strategy, GANDDPStrategy, SVSValidation
+from tests.conftest import LIGHTNING
 from tests.gan.toys import (
     SGD,
     Block,
@@ -228,6 +229,8 @@ def by_the_clock(strategy, module, *callbacks):
         def on_validation_end(self, trainer, _):
             validations.append(trainer.global_step)
 
+    if LIGHTNING < (2, 6):
+        return None
     options = {"val_check_interval": {"hours": 1}, "callbacks": [Clock(), *callbacks]}
     fit(module, share(0, 3), share(0, 1), strategy=strategy, **options)
     return validations
@@ -351,6 +354,7 @@ def test_ranks_keep_their_own_buffers_if_ddp_is_told_so(option):
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "callback", "both"])
+@pytest.mark.skipif(LIGHTNING < (2, 6), reason="an interval of time needs Lightning 2.6")
 def test_ranks_validate_together_when_their_clocks_differ(strategy):
     assert results("clock", strategy) == [[2], [2]]
 

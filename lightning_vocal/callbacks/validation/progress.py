@@ -31,7 +31,7 @@ def progress(trainer: Trainer, steps: Sequence[T]) -> Iterator[Iterator[T]]:
         try:
             yield tracked()
         finally:
-            display.remove_task(task)
+            display.update(task, visible=False)  # not removed, as Lightning 2.3 finds its bars by position
     elif is_instance(bar, TQDMProgressBar) and bar.is_enabled:
         with Tqdm(steps, desc=_TITLE, leave=False, dynamic_ncols=True, file=sys.stdout) as tqdm:
             yield iter(tqdm)
