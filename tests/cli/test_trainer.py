@@ -170,9 +170,9 @@ def test_ddp_starts_its_own_ranks_and_they_resume_together(launcher, strategy):
 @pytest.mark.parametrize(
     ("settings", "steps", "batch_size"),
     [
-        ("--recipe light", 350, 4),
+        ("--recipe light", 1000, 4),
         ("--recipe multi_gpu", 1_000_000, 8),  # an overlay alone goes on nsf_hifigan
-        ("--recipe light --recipe multi_gpu", 350, 8),
+        ("--recipe light --recipe multi_gpu", 1000, 8),
         ("-c steps.yaml --recipe light", 7, 4),  # a recipe is under every config, wherever it stands
     ],
 )

@@ -14,7 +14,7 @@ model:
       init_args: {lr: 5.0e-3, betas: [0.8, 0.99]}
     generator_scheduler:
       class_path: torch.optim.lr_scheduler.CosineAnnealingLR
-      init_args: {T_max: 350}
+      init_args: {T_max: 1000}
     scheduler_interval: step
     discriminator_start_step: null  # never, so none is built; `--recipe adversarial` adds one
     loss_weights: {stft: 20}
@@ -28,14 +28,14 @@ data:
   class_path: lightning_vocal.vocoder.SingingData
   init_args:
     batch_size: 4
-    batches_per_epoch: 175
+    batches_per_epoch: 500
     gain_prob: 0.5
     pitch_shift_prob: 0.3
     pitch_shift_semitones: [-2, 7]
 
 trainer:
   devices: 1
-  max_steps: 350
+  max_steps: 1000
   callbacks:
     - class_path: lightning_vocal.SVSValidation
       init_args:
