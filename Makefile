@@ -58,5 +58,5 @@ $(VENV)/%/.installed: $(VENV)/.dev .ci/lower_bounds.py
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
 	$(BIN)/python .ci/lower_bounds.py $(if $(filter lowest,$*),torch) > $(@D)/requirements.txt
-	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(@D)/requirements.txt --editable .
 	touch $@

@@ -16,3 +16,4 @@ for requirement in map(Requirement, lines):
             print(requirement)
             if requirement.name == "lightning":
                 print(f"pytorch-lightning=={bound.version}")
+print("pyparsing<3.3")  # later ones make an old Matplotlib print hundreds of warnings

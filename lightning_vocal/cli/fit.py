@@ -3,6 +3,7 @@
 import argparse
 import locale
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -44,13 +45,32 @@ def run_trainer(command: str, argv: Sequence[str]) -> None:
     saved = _saved_settings(command, args, is_named or not _OVERLAYS.issuperset(args.recipe))
     if args.recipe and _OVERLAYS.issuperset(args.recipe) and not (is_named or saved):
         args.recipe.insert(0, "nsf_hifigan")
-    recipes = [f"--config={_RECIPES / name}.yaml" for name in args.recipe]
+    recipes = [setting for name in args.recipe for setting in _recipe(name, args, settings, command)]
 
     settings = list(_with_checked_configs(saved + recipes + settings))
 
     from lightning_vocal.cli.lightning_cli import run
 
     run(command, settings, args.folder, resume=args.resume, overwrite=args.overwrite)
+
+
+def _recipe(name: str, args: argparse.Namespace, settings: Sequence[str], command: str) -> list[str]:
+    """A recipe's settings. `light` still serves commands from 0.2.0, when it had a discriminator."""
+
+    def config(name: str) -> str:
+        return f"--config={_RECIPES / name}.yaml"
+
+    if name != "light":
+        return [config(name)]
+    saved = saved_configs(args.folder) if args.folder and (args.resume or command != "fit") else []
+    if saved and not re.search(r"^ *(version: 2|consonant_prob: 0.3)$", read_text(saved[-1]), re.M):
+        return [config("light_v1")]
+    texts = [each.partition("=")[0] for each in settings if each.startswith("--model.")]
+    files = (each.rpartition("=")[2] for each in settings if each.lower().endswith((".yaml", ".yml")))
+    texts += [read_text(Path(file)) for file in filter(os.path.isfile, files)]
+    if "finetune" in args.recipe or any("discriminator" in text for text in texts):
+        return [config(name), config("adversarial"), "--model.discriminator_start_step=1000000"]
+    return [config(name)]
 
 
 def _with_checked_configs(settings: Sequence[str]) -> Iterator[str]:

@@ -80,6 +80,19 @@ def test_light_with_the_adversarial_losses():
     assert type(load_vocoder("run")).__name__ == "SourceFilter"
 
 
+def test_commands_that_were_written_for_the_light_recipe_of_0_2_0_still_run():
+    brief = "--data.paths songs --data.batch_size 1 --data.crop_frames 6 --trainer.limit_val_batches 1"
+    for options in (
+        "light_v1 --out old --trainer.max_steps 1 --data.batches_per_epoch 1",
+        "light --out old --resume --trainer.max_steps 2 --data.batches_per_epoch 1",
+        "light --out new --trainer.max_steps 1 --data.batches_per_epoch 1 --model.discriminator.periods [3]",
+    ):
+        main(f"fit --recipe {options} {brief}".split())
+    assert torch.load(find_weights("old"))["global_step"] == 2
+    assert [load_vocoder(run).version for run in ("old", "new")] == [1, 2]
+    assert "resolution_channels: 8" in Path("new/config.yaml").read_text()
+
+
 def test_the_full_size_config_takes_real_steps(capsys):
     fit(["nsf_hifigan"], {"trainer.callbacks": [], "trainer.enable_checkpointing": False})  # each is 0.9 GB
     assert_trained()
