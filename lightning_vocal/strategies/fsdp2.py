@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
+from torch.distributed import get_backend
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -107,6 +108,9 @@ class FSDP2Strategy(ModelParallelStrategy):
             for inner in reversed(list(network.modules())):  # children before their parents
                 if (inner is network or isinstance(inner, self._wrap)) and not isinstance(inner, FSDPModule):
                     fully_shard(inner, mesh=mesh)
+        for inner in module.modules():  # asked for a mean, the Gloo of torch 2.8 gives the sum
+            if isinstance(inner, FSDPModule) and get_backend() == "gloo":
+                inner.set_force_sum_reduction_for_comms(True)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
