@@ -166,7 +166,8 @@ def draw(pictures, path, seconds=3):
     """A column for each `(title, audio)`: the whole band above, and the lowest 4 kHz below."""
     figure = Figure(figsize=(3.2 * len(pictures), 9), layout="constrained")
     peak = None
-    for (title, audio), column in zip(pictures, figure.subplots(2, len(pictures)).T, strict=True):
+    columns = figure.subplots(2, len(pictures), squeeze=False).T
+    for (title, audio), column in zip(pictures, columns, strict=True):
         spectrum = torch.stft(
             audio[: seconds * RATE], 2048, 128, window=torch.hann_window(2048), return_complex=True
         )

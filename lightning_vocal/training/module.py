@@ -164,10 +164,11 @@ class SingingVocoder(GANModule):
         if self.loss_weights.keys() & {"stft", "generator/stft"}:
             losses["stft"] = multi_resolution_stft(fake[:, 0], real[:, 0])
         if self._tells_voicing:
-            mel, f0 = (
-                torch.cat([batch["mel"], self._spoiled(batch["mel"], batch["f0"])]),
-                batch["f0"].repeat(2, 1),
-            )
+            mel, f0 = batch["mel"], batch["f0"]
+            other = f0
+            if self.training and self.pitch_control_prob:  # a note is voiced whatever pitch is asked of it
+                other = f0 * 2 ** ((2 * torch.rand_like(f0[:, :1]) - 1) * self.pitch_control_semitones / 12)
+            mel, f0 = torch.cat([mel, self._spoiled(mel, f0), mel]), torch.cat([f0, f0, other])
             odds = self.generator(mel, fill_unvoiced(f0), voicing=True)
             losses["voicing"] = F.binary_cross_entropy_with_logits(odds, (f0 > 0).float())
         if self.adversarial:  # in two calls, as one would backpropagate through the real half too

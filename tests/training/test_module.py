@@ -19,6 +19,7 @@ from lightning_vocal.vocoder import (
     NSFHiFiGAN,
     SingingDiscriminator,
     SingingVocoder,
+    SourceFilter,
     load_vocoder,
 )
 from tests.vocoder.networks import GENERATORS, inputs, loaders, phrase, small_discriminator
@@ -241,3 +242,14 @@ def test_a_gpu_vocodes_as_the_cpu_does(name):
     expected, audio = generator(mel, f0), generator.cuda().vocode(mel, f0, chunk_frames=25)
     assert audio.device.type == "cpu"
     assert (audio - expected).norm() < 1e-2 * expected.norm()  # cuDNN may round to TF32
+
+
+@pytest.mark.parametrize("share", [0.0, 0.25])
+def test_under_pitch_control_the_voicing_is_also_taught_with_another_f0(share):
+    generator, seen = SourceFilter(version=2, channels=4, layers=1, rounds=1), []
+    module = SingingVocoder(generator, discriminator_start_step=None, pitch_control_prob=share)
+    generator.voicing.register_forward_hook(lambda _, inputs, __: seen.append(inputs[2]))
+    audio = torch.randn(2, 8 * 512) / 10
+    batch = {"audio": audio, "mel": generator.mel_spec(audio), "f0": torch.full((2, 8), 220.0)}
+    module.generator_loss(batch, audio[:, None])
+    assert 110 <= seen[0].min() <= seen[0].max() <= 440 and (seen[0] != 220).any() == bool(share)
