@@ -58,6 +58,8 @@ def run(command: str, settings: list[str], folder: Path | None, *, resume: bool,
             elif not (weights_only or options):
                 raise UsageError("With a CheckpointIO of your own, --weights_only false needs Lightning 2.6.")
             method(cli.model, datamodule=cli.datamodule, ckpt_path=start, **options)
+            if trainer.interrupted:  # Lightning 2.3 returns from Ctrl-C as if the run had ended
+                raise KeyboardInterrupt
     except MisconfigurationException as error:
         raise UsageError(str(error)) from error
     except ValueError as error:  # Lightning checks this one setting late, and with no type of its own
