@@ -34,6 +34,9 @@ def float32_precision(device: torch.device, tf32: bool) -> Iterator[None]:
     parents go first, and only a switch that does not follow them is written.
     """
     backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        yield from _switches_of_torch_2_8(tf32 and device.type == "cuda")
+        return
     if device.type == "cuda":  # `cudnn` is the parent of all three
         switches = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
         wanted = ["tf32" if tf32 else "ieee"]
@@ -47,3 +50,14 @@ def float32_precision(device: torch.device, tf32: bool) -> Iterator[None]:
                     stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                     switch.fp32_precision = values[0]
         yield
+
+
+def _switches_of_torch_2_8(tf32: bool) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = tf32
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
