@@ -3,6 +3,7 @@
 from lightning_vocal.inference.embedder import EMBEDDER_SOURCE, Embedder
 from lightning_vocal.inference.phrase_files import check_phrase_files, write_phrase_files
 from lightning_vocal.inference.phrases import Phrase, find_phrases
+from lightning_vocal.inference.precision import float32_precision
 from lightning_vocal.inference.segmenter import SEGMENTER_SOURCE, Segmenter
 from lightning_vocal.inference.voice import Activity
 from lightning_vocal.inference.windows import (

@@ -1,5 +1,6 @@
 """Mel-cepstral distortion, on the features that ESPnet takes from SPTK."""
 
+import functools
 import math
 import warnings
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import require_choice
+from lightning_vocal.inference import float32_precision
 from lightning_vocal.metrics.base import Row, ScoreInfo
 from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.dtw import warping_path
@@ -29,9 +31,11 @@ _ORDER_AND_ALPHA = {
 }
 _FRAME, _HOP = 1024, 256
 _DECIBELS = 10 / math.log(10) * math.sqrt(2)
-_MAX_ITERATIONS = 30
-_CONVERGED = 1e-3  # the relative change of a frame's residual power at which SPTK stops
-_BLOCK_FRAMES = 256  # on the CPU, where they should stay in its cache
+_FIRST_STEPS, _MAX_STEPS = 3, 100
+_GRADIENTS = 6  # conjugate ones, in each of Newton's steps
+_LONGEST_STEP, _CONVERGED = 1.0, 3e-3  # after a step so short, the next would be about its square
+_TINY = 1e-30
+_BLOCK_FRAMES = 512  # on the CPU, where they should stay in its cache
 
 
 class MelCepstralDistortion(Float32Metric):
@@ -78,54 +82,82 @@ def mel_cepstra(audio: Tensor, sample_rate: int) -> Tensor:
     audio = resample(audio, sample_rate, rate)
     if len(audio) < _FRAME:
         return audio.new_zeros(0, order + 1)
-    window = torch.hamming_window(_FRAME, periodic=False, dtype=torch.float64, device=audio.device)
-    window *= 32768 / window.norm()  # ESPnet reads 16-bit integers, and the floor below is on their scale
-    fit = _Fit(order, alpha, audio.device)
-    cepstra = []
-    for block in audio.unfold(0, _FRAME, _HOP).split(_BLOCK_FRAMES * (1 if audio.is_cpu else 32)):
-        spectrum = torch.fft.rfft(block * window)
-        cepstra.append(fit(spectrum.real.square() + spectrum.imag.square() + 1e-6).float())
-    return torch.cat(cepstra)
+    fit = _fit(order, alpha, audio.device)
+    blocks = audio.unfold(0, _FRAME, _HOP).split(_BLOCK_FRAMES * (1 if audio.is_cpu else 32))
+    with float32_precision(audio.device, tf32=False):
+        return torch.cat([fit(block) for block in blocks])
 
 
 class _Fit:
-    """Mel-cepstral analysis (Fukada, Tokuda, Kobayashi and Imai, 1992) of many frames at once, in float64.
+    """Mel-cepstral analysis (Fukada, Tokuda, Kobayashi and Imai, 1992) of many frames at once.
 
     The envelope is log |H(ω)| = Σ c[m] cos(m β(ω)), with β the phase of an all-pass filter. The fit minimizes
-    the mean over ω of R − log R, where the residual R is the periodogram over |H|². That is convex in c.
+    the mean over ω of R − log R, where the residual R is the periodogram over |H|². That is convex in c, and
+    its derivatives depend only on R's first 2 order + 1 moments. So many points on an even grid of β can have
+    the same moments, and on that grid a product with the Hessian is two small matrix products for all frames.
     """
 
     def __init__(self, order: int, alpha: float, device: torch.device) -> None:
-        omega = torch.linspace(0, math.pi, _FRAME // 2 + 1, dtype=torch.float64, device=device)
+        like: dict[str, Any] = {"dtype": torch.float64, "device": device}
+        window = torch.hamming_window(_FRAME, periodic=False, **like)
+        self.window = window * 32768 / window.norm()  # ESPnet's floor below is for 16-bit integers
+        size, points = order + 1, 2 * order + 1
+        omega, orders = torch.linspace(0, math.pi, _FRAME // 2 + 1, **like), torch.arange(points, **like)
         beta = omega + 2 * torch.atan2(alpha * omega.sin(), 1 - alpha * omega.cos())
         slope = (1 - alpha**2) / (1 + alpha**2 - 2 * alpha * omega.cos())  # dβ/dω
-        cosines = (beta[:, None] * torch.arange(2 * order + 1, device=device)).cos()
-        mean = torch.full_like(omega, 2 / _FRAME)  # over the whole circle, on which the ends appear once
-        mean[[0, -1]] /= 2
+        mean = (1 + (omega.sin() > 1e-9)) / _FRAME  # over the whole circle, on which the ends appear once
+        cosines = (beta[:, None] * orders).cos()
+        on_grid = (orders[:, None] * (orders + 0.5) * math.pi / points).cos()
+        twice = 1 + orders.sign()  # a cosine series counts each term twice, but for the constant
+        to_grid = mean[:, None] * cosines * twice @ on_grid / points
 
-        self.to_log_power = 2 * cosines[:, : order + 1].T
-        self.from_log_power = (mean * slope)[:, None] * cosines[:, : order + 1]
-        self.from_log_power[:, 0] /= 2
-        self.to_moments = mean[:, None] * cosines
-        self.flat_moments = self.to_moments.sum(0)[: order + 1]
+        self.to_log_power = 2 * cosines[:, :size].T.float()
+        self.from_log_power = ((mean * slope)[:, None] * (cosines * twice / 2)[:, :size]).float()
+        self.to_grid, self.flat = to_grid.float(), to_grid.sum(0).float()
+        self.on_grid = on_grid[:size].float()
+        self.from_grid = (on_grid.T * twice / points)[:, :size].float()
+        self.smoothing = (on_grid.T * twice * (1 - orders / points) @ on_grid / points).float()  # Fejér's
 
-    def __call__(self, periodogram: Tensor) -> Tensor:
-        """Map `(frames, bins)` to `(frames, order + 1)` by Newton's method. Each frame stops by itself."""
-        cepstra = periodogram.log() @ self.from_log_power
-        size = cepstra.shape[1]
+    def __call__(self, frames: Tensor) -> Tensor:
+        """Map `(frames, samples)` to `(frames, order + 1)` by Newton's method. Each frame stops by itself."""
+        spectrum = torch.fft.rfft(frames * self.window).cfloat()
+        log_power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag).add_(1e-6).log_()
+        cepstra = log_power @ self.from_log_power
+        # Newton's method comes down an exponential by only one neper a step, so first divide out its shape.
+        for _ in range(_FIRST_STEPS):
+            excess = self._smoothed(self._residual(log_power, cepstra)) / self._smoothed(self.flat)
+            cepstra.addmm_(excess.log_(), self.from_grid, alpha=0.5)
         active = torch.arange(len(cepstra), device=cepstra.device)
-        power = torch.full_like(cepstra[:, 0], math.inf)
-        for _ in range(_MAX_ITERATIONS):
-            moments = (periodogram[active] * (-cepstra[active] @ self.to_log_power).exp()) @ self.to_moments
-            moving = (moments[:, 0] - power).abs() >= _CONVERGED * moments[:, 0]
-            active, moments = active[moving], moments[moving]
-            if not len(active):
+        for _ in range(_MAX_STEPS):
+            step = self._newton_step(self._residual(log_power, cepstra[active]))
+            length = step.norm(dim=1, keepdim=True)
+            cepstra[active] += step * (_LONGEST_STEP / length).clamp_max(1)
+            moving = (length[:, 0] > _CONVERGED).nonzero()[:, 0]
+            if not len(moving):
                 break
-            power = moments[:, 0]
-            hankel = moments.unfold(1, size, 1)
-            toeplitz = (
-                torch.cat([moments[:, 1:size].flip(1), moments[:, :size]], 1).unfold(1, size, 1).flip(1)
-            )
-            gradient = moments[:, :size] - self.flat_moments
-            cepstra[active] += torch.linalg.solve_ex(hankel + toeplitz, gradient).result
+            active, log_power = active[moving], log_power[moving]
         return cepstra
+
+    def _residual(self, log_power: Tensor, cepstra: Tensor) -> Tensor:
+        return log_power.addmm(cepstra, self.to_log_power, alpha=-1).exp_() @ self.to_grid
+
+    def _smoothed(self, residual: Tensor) -> Tensor:
+        smooth = residual @ self.smoothing
+        return smooth.clamp_min(1e-6 * smooth.amax(-1, keepdim=True))  # positive, but for rounding
+
+    def _newton_step(self, residual: Tensor) -> Tensor:
+        """Solve for it by conjugate gradients, preconditioned by the inverse of the smoothed residual."""
+        inverse, error = 1 / self._smoothed(residual), (residual - self.flat) @ self.on_grid.T / 2
+        step, direction, before = torch.zeros_like(error), torch.zeros_like(error), torch.ones_like(error)
+        for _ in range(_GRADIENTS):
+            guess = (error @ self.from_grid.T * inverse) @ self.from_grid
+            size = (error * guess).sum(1, keepdim=True) + _TINY
+            direction, before = guess.addcmul_(direction, size / before), size
+            product = (direction @ self.on_grid * residual) @ self.on_grid.T
+            distance = size / (direction * product).sum(1, keepdim=True).clamp_min(_TINY)
+            step.addcmul_(direction, distance)
+            error.addcmul_(product, distance, value=-1)
+        return step
+
+
+_fit = functools.cache(_Fit)

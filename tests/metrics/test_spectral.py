@@ -31,6 +31,30 @@ def test_mcd_and_mstft_match_sptk_and_auraloss(data):
         assert MultiResolutionSTFT().score(clips) == [{"mstft": pytest.approx(answer["mstft"], rel=1e-4)}]
 
 
+TIME = np.arange(1536) / 48000
+HARD_TO_FIT = {
+    "high note": sum(np.sin(2 * np.pi * 1000 * k * TIME) / k for k in range(1, 20)) / 3,
+    "whistle": np.sin(2 * np.pi * 23000 * TIME),
+    "constant": np.full_like(TIME, 0.5),
+    "silence": np.zeros_like(TIME),
+    "blast": 1e6 * np.sin(2 * np.pi * 440 * TIME),
+}
+
+
+@pytest.mark.parametrize("sound", HARD_TO_FIT)
+def test_mel_cepstra_are_the_optimum_that_float64_finds(sound):
+    audio = torch.from_numpy(HARD_TO_FIT[sound]).float()
+    window = np.hamming(1024) * 32768 / np.linalg.norm(np.hamming(1024))
+    power = np.abs(np.fft.fft(audio[:1024].numpy() * window)) ** 2 + 1e-6
+    delay = np.exp(-2j * np.pi * np.arange(1024) / 1024)
+    basis = 2 * np.cos(np.angle((delay - 0.55) / (1 - 0.55 * delay))[:, None] * np.arange(40))
+    best = np.linalg.lstsq(basis, np.log(power))[0]
+    for _ in range(40):
+        residual = power / np.exp(basis @ best)
+        best += np.linalg.solve(basis.T * residual @ basis, basis.T @ (residual - 1))
+    assert 6.14 * np.linalg.norm(mel_cepstra(audio, 48000)[0].numpy() - best) < 1e-3  # in dB
+
+
 @pytest.mark.parametrize("rate", [16000, 24000, 48000])
 def test_half_the_gain_moves_only_c0(rate):
     audio = sing([60, 64], rate=rate)
