@@ -15,7 +15,7 @@ from lightning_vocal.cli.export import export
 from lightning_vocal.cli.fit import run_trainer
 from lightning_vocal.cli.listen import listen
 from lightning_vocal.cli.messages import plain_messages
-from lightning_vocal.cli.scores import compare, evaluate, score
+from lightning_vocal.cli.scores import ScoringFlags, compare, evaluate
 from lightning_vocal.cli.segment import segment
 from lightning_vocal.cli.table import table
 from lightning_vocal.cli.vocode import vocode
@@ -53,6 +53,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     with plain_messages(command):
         if function := _COMMANDS[command][0]:
-            run_command(function, argv[1:], score if function in (compare, evaluate) else None)
+            run_command(function, argv[1:], [ScoringFlags] if function in (compare, evaluate) else [])
         else:
             run_trainer(command, argv[1:])

@@ -18,24 +18,15 @@ if TYPE_CHECKING:
     import torch
 
 
-def run_command(
-    function: Callable[..., None], argv: Sequence[str], shared: Callable[..., Any] | None
-) -> None:
+def run_command(function: Callable[..., None], argv: Sequence[str], shared: Sequence[type]) -> None:
     """Call `function` with the arguments in `argv`. The flags are its keywords, and those of `shared`."""
-    doc = docstring_parser.parse(function.__doc__ or "")
-    parameters = [each for each in signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
-    helps = {each.arg_name: each.description for each in doc.params}
-    if shared is not None:
-        parameters += [
-            each for each in signature(shared).parameters.values() if each.kind == each.KEYWORD_ONLY
-        ]
-        helps |= {
-            each.arg_name: each.description for each in docstring_parser.parse(shared.__doc__ or "").params
-        }
-    parser = ArgumentParser(
-        prog=f"lightning-vocal {function.__name__}", description=doc.description, formatter_class=_PlainHelp
-    )
-    for parameter in parameters:
+    owners = function, *shared
+    docs = [docstring_parser.parse(owner.__doc__ or "") for owner in owners]
+    helps = {each.arg_name: each.description for doc in docs for each in doc.params}
+    parameters = [each for owner in owners for each in signature(owner).parameters.values()]
+    program = f"lightning-vocal {function.__name__}"
+    parser = ArgumentParser(prog=program, description=docs[0].description, formatter_class=_PlainHelp)
+    for parameter in (each for each in parameters if each.kind != each.VAR_KEYWORD):
         name = parameter.name
         options, required = _spelling(parameter.annotation), parameter.default is Parameter.empty
         options |= {"help": helps[name]} | ({} if required else {"default": parameter.default})

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -34,6 +35,45 @@ _NAME_WIDTH = 12  # a system's longer name takes several lines
 _MAX_LISTED = 20  # of each kind in the terminal; summary.json and the report have them all
 
 
+@dataclass(kw_only=True)
+class ScoringFlags:
+    """The flags of both commands.
+
+    Args:
+        items: A CSV with `name`, and any of `lyrics`, `language`, `notes`, `prompt` and `group`.
+        metrics: Any of mel_l1, mstft, mcd, pitch and duration, which are the default beside a reference, and
+            of mcd_c0, score, pesq, periodicity, voice, singer, lyrics, fad and aesthetics. The last five
+            download a model.
+        config: A YAML file that lists further metrics by class_path. With `--metrics none`, only those run.
+        align: How mel_l1, mcd and pitch pair frames; none suits a vocoder.
+        semitones: How far above the reference and the notes the clips were meant to be sung.
+        f0_range: The lowest and highest pitch to look for, in Hz. Default: 50 2200.
+        tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
+        sample_rate: Score at this rate, in Hz. By default, the lowest among each clip's files.
+        device: Such as cpu or cuda:1. By default, a CUDA device if there is one.
+        segmenter: Weights for voice and singer: a hub name, file or folder.
+        embedder: Weights for singer: a hub name, file or folder.
+        whisper: The model for lyrics and fad: a hub name or folder. By default, openai/whisper-small.
+        match_loudness: Remove DC offsets, and bring each clip to its reference's loudness, before scoring.
+        overwrite: Replace the results of an earlier run, but never an input or any other file.
+    """
+
+    items: Path | None = None
+    metrics: Sequence[str] = ("default",)
+    config: Path | None = None
+    align: Literal["dtw", "none"] = "dtw"
+    semitones: float = 0.0
+    f0_range: tuple[float, float] | None = None
+    tracker: Literal["builtin", "swift-f0"] = "builtin"
+    sample_rate: int | None = None
+    device: str | None = None
+    segmenter: str | None = None
+    embedder: str | None = None
+    whisper: str | None = None
+    match_loudness: bool = False
+    overwrite: bool = False
+
+
 def compare(systems: Sequence[str], *, out: Path, reference: str | None = None, **flags: Any) -> None:
     """Compare several systems on the clips that all of them have, with paired intervals and tests.
 
@@ -42,7 +82,7 @@ def compare(systems: Sequence[str], *, out: Path, reference: str | None = None, 
         out: The folder that gets table.md, table.tex, scores.csv, summary.json and report.html.
         reference: What should have been sung, under the same names.
     """
-    summary = score(named_paths(systems), reference, out, **flags)
+    summary = _score(named_paths(systems), reference, out, 0, ScoringFlags(**flags))
     show(summary, f"table.md, table.tex, scores.csv, summary.json, report.html in {out}")
 
 
@@ -68,84 +108,29 @@ def evaluate(
         worst: How many clips to play and draw in the report.
     """
     check_flag(worst >= 0, f"--worst must be 0 or more, not {worst}")
-    summary = score(generated, reference, out, worst, **flags)
+    summary = _score(generated, reference, out, worst, ScoringFlags(**flags))
     show(summary, f"scores.csv, summary.json, report.html in {out}")
 
 
-def score(
-    systems: dict[str, str] | str,
-    reference: str | None,
-    out: Path,
-    worst: int = 0,
-    *,
-    items: Path | None = None,
-    metrics: Sequence[str] = ("default",),
-    config: Path | None = None,
-    align: Literal["dtw", "none"] = "dtw",
-    semitones: float = 0.0,
-    f0_range: tuple[float, float] | None = None,
-    tracker: Literal["builtin", "swift-f0"] = "builtin",
-    sample_rate: int | None = None,
-    device: str | None = None,
-    segmenter: str | None = None,
-    embedder: str | None = None,
-    whisper: str | None = None,
-    match_loudness: bool = False,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Score, write the files and return the summary. The keywords are the flags of both commands.
-
-    Args:
-        items: A CSV with `name`, and any of `lyrics`, `language`, `notes`, `prompt` and `group`.
-        metrics: Any of mel_l1, mstft, mcd, pitch and duration, which are the default beside a reference, and
-            of mcd_c0, score, pesq, periodicity, voice, singer, lyrics, fad and aesthetics. The last five
-            download a model.
-        config: A YAML file that lists further metrics by class_path. With `--metrics none`, only those run.
-        align: How mel_l1, mcd and pitch pair frames; none suits a vocoder.
-        semitones: How far above the reference and the notes the clips were meant to be sung.
-        f0_range: The lowest and highest pitch to look for, in Hz. Default: 50 2200.
-        tracker: The pitch tracker; swift-f0 needs the `pitch` extra.
-        sample_rate: Score at this rate, in Hz. By default, the lowest among each clip's files.
-        device: Such as cpu or cuda:1. By default, a CUDA device if there is one.
-        segmenter: Weights for voice and singer: a hub name, file or folder.
-        embedder: Weights for singer: a hub name, file or folder.
-        whisper: The model for lyrics and fad: a hub name or folder. By default, openai/whisper-small.
-        match_loudness: Remove DC offsets, and bring each clip to its reference's loudness, before scoring.
-        overwrite: Replace the results of an earlier run, but never an input or any other file.
-    """
+def _score(systems: dict | str, reference: str | None, out: Path, worst: int, flags: ScoringFlags) -> dict:
+    """Score, write the files and return the summary."""
     check_folder(out)
-    allowed = sample_rate is None or 8000 <= sample_rate <= 192000
-    check_flag(allowed, f"--sample-rate must be from 8000 to 192000 Hz, not {sample_rate}")
+    allowed = flags.sample_rate is None or 8000 <= flags.sample_rate <= 192000
+    check_flag(allowed, f"--sample-rate must be from 8000 to 192000 Hz, not {flags.sample_rate}")
 
     from lightning_vocal import evaluation
     from lightning_vocal.evaluation import METRIC_NAMES
 
-    names = " ".join(metrics).lower().replace(",", " ").split()
+    names = " ".join(flags.metrics).lower().replace(",", " ").split()
     known = bool(names) and set(names) <= {*METRIC_NAMES, "none"}
     check_flag(known, f"--metrics takes any of {', '.join(METRIC_NAMES)} or none, not {names}")
-    wanted: list[str | ClipMetric] = [
-        *(name for name in names if name != "none"),
-        *(_read_metrics(config) if config else []),
-    ]
+    own = _read_metrics(flags.config) if flags.config else []
+    wanted = [*(name for name in names if name != "none"), *own]
     check_flag(bool(wanted), "--metrics none needs a -c file of metrics")
-    return evaluation.compare(
-        systems,
-        reference,
-        items=items,
-        metrics=wanted,
-        out=out,
-        align=align,
-        semitones=semitones,
-        **pitch_options(tracker, f0_range),
-        sample_rate=sample_rate,
-        device=choose_device(device),
-        segmenter=segmenter,
-        embedder=embedder,
-        whisper=whisper,
-        worst=worst,
-        match_loudness=match_loudness,
-        overwrite=overwrite,
-    ).summary
+    options = vars(flags) | pitch_options(flags.tracker, flags.f0_range)
+    options |= {"metrics": wanted, "device": choose_device(flags.device)}
+    del options["config"]
+    return evaluation.compare(systems, reference, out=out, worst=worst, **options).summary
 
 
 def show(summary: dict[str, Any], files: str) -> None:
@@ -167,9 +152,8 @@ def _table_of_one(summary: dict[str, Any]) -> RenderableType:
     from lightning_vocal.evaluation import MEAN_COLUMNS, mean_cells
 
     columns = [Column(heading, justify="right") for heading in MEAN_COLUMNS[1:]]
-    table = Table(
-        MEAN_COLUMNS[0], *columns, title=f"{summary['clips']} scored, {len(summary['skipped'])} skipped"
-    )
+    title = f"{summary['clips']} scored, {len(summary['skipped'])} skipped"
+    table = Table(MEAN_COLUMNS[0], *columns, title=title)
     for cells in mean_cells(summary):
         table.add_row(*cells)
     return table
@@ -190,20 +174,17 @@ def _table_of_several(summary: dict[str, Any], width: int) -> RenderableType:
             blocks.append({})
             room = width - max(map(cell_len, ["score", *keys]))
         blocks[-1][name], room = texts, room - needed
-    tables = []
-    for block in blocks:
-        columns = [
-            Column(printable(name), justify="right", overflow="fold", max_width=_NAME_WIDTH) for name in block
-        ]
-        tables.append(
-            Table(
-                "score", *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False
-            )
-        )
-        for row in zip(keys, *block.values(), strict=True):
-            tables[-1].add_row(*row)
     legend = Text("* is the best, and ~ was tested against it and is not significantly worse.", "dim")
-    return Group(*(Padding(table, (1, 0, 0, 0), expand=False) for table in tables), legend)
+    return Group(*(_table_of_block(keys, block) for block in blocks), legend)
+
+
+def _table_of_block(keys: list[str], block: dict[str, list[Text]]) -> RenderableType:
+    table = Table("score", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+    for name in block:
+        table.add_column(printable(name), justify="right", overflow="fold", max_width=_NAME_WIDTH)
+    for row in zip(keys, *block.values(), strict=True):
+        table.add_row(*row)
+    return Padding(table, (1, 0, 0, 0), expand=False)
 
 
 def _show_skipped(console: Console, skipped: list[dict[str, str]], whose: str = "") -> None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -36,21 +37,11 @@ class _Choice(NamedTuple):
     scores: str  # those that get a column even if no clip has them, given the first of its needs
 
 
-def _voice(segmenter: str | None, **tracking: Any) -> ClipMetric:
-    return metrics.VoiceActivity(segmenter or SEGMENTER_SOURCE, **tracking)
-
-
-def _singer(embedder: str | None, segmenter: str | None, **tracking: Any) -> ClipMetric:
-    return metrics.SingerSimilarity(embedder or EMBEDDER_SOURCE, segmenter or SEGMENTER_SOURCE, **tracking)
-
-
 _CHOICES = {
     "mel_l1": _Choice(metrics.MelDistance, "align", "reference", "mel_l1"),
     "mstft": _Choice(metrics.MultiResolutionSTFT, "", "reference", "mstft"),
     "mcd": _Choice(metrics.MelCepstralDistortion, "align", "reference", "mcd"),
-    "mcd_c0": _Choice(
-        lambda align: metrics.MelCepstralDistortion(True, align), "align", "reference", "mcd_c0"
-    ),
+    "mcd_c0": _Choice(partial(metrics.MelCepstralDistortion, True), "align", "reference", "mcd_c0"),
     "pitch": _Choice(
         metrics.PitchAccuracy,
         "align semitones tracker f0_range",
@@ -60,23 +51,16 @@ _CHOICES = {
     ),
     "duration": _Choice(metrics.Duration, "", "reference", "duration_error"),
     "voice": _Choice(
-        _voice, "segmenter tracker f0_range", "reference audio", "voice_agreement overlap_share"
+        metrics.VoiceActivity, "segmenter tracker f0_range", "reference audio", "voice_agreement overlap_share"
     ),
     "singer": _Choice(
-        _singer, "embedder segmenter tracker f0_range", "reference prompt", "singer_similarity"
+        metrics.SingerSimilarity, "embedder segmenter tracker f0_range", "reference prompt", "singer_similarity"
     ),
-    "lyrics": _Choice(
-        lambda whisper: metrics.LyricsError(whisper or WHISPER_SOURCE),
-        "whisper",
-        "lyrics reference",
-        "lyrics_error",
-    ),
+    "lyrics": _Choice(metrics.LyricsError, "whisper", "lyrics reference", "lyrics_error"),
     "score": _Choice(
         metrics.ScoreAccuracy, "semitones tracker f0_range", "notes", "score_pitch score_rhythm key_offset"
     ),
-    "fad": _Choice(
-        lambda whisper: metrics.FrechetDistance(whisper or WHISPER_SOURCE), "whisper", "reference", ""
-    ),
+    "fad": _Choice(metrics.FrechetDistance, "whisper", "reference", ""),
     "pesq": _Choice(metrics.PESQ, "", "reference", "pesq"),
     "periodicity": _Choice(
         metrics.Periodicity, "tracker f0_range", "reference", "periodicity_error unvoiced_buzz"
@@ -90,6 +74,7 @@ _BUNDLED = {
     for name in metrics.__all__
     for key, info in getattr(vars(metrics)[name], "score_info", {}).items()
 }
+_WEIGHTS = {"embedder": EMBEDDER_SOURCE, "segmenter": SEGMENTER_SOURCE, "whisper": WHISPER_SOURCE}
 _RELEASED_SETTINGS = ("align", "segmenter", "embedder")  # programs pass them with any metrics, so only warn
 
 
@@ -103,7 +88,8 @@ def choose_metrics(
         require_choice("A metric that is not a ClipMetric", name, METRIC_NAMES)
     if "default" in named:
         at = named.index("default")
-        named[at:at] = [name for name in _defaults(available) if not _is_replaced(name, own)]
+        replaced = set(map(type, own))
+        named[at:at] = [name for name in _defaults(available) if _CHOICES[name].make not in replaced]
     choices = {name: _CHOICES[name] for name in named if name != "default"}
     for name, choice in choices.items():
         if {*available, "audio"}.isdisjoint(choice.needs.split()):
@@ -114,10 +100,7 @@ def choose_metrics(
             "or name metrics that need none."
         )
     _check_used(settings, {key for choice in choices.values() for key in choice.settings.split()})
-    built = [
-        choice.make(**{key: getattr(settings, key) for key in choice.settings.split()})
-        for choice in choices.values()
-    ]
+    built = [_build(choice, settings) for choice in choices.values()]
     expected = [choice.scores.split() for choice in choices.values() if choice.needs.split()[0] in available]
     return built + own, [key for keys in expected for key in keys]
 
@@ -159,9 +142,11 @@ def _defaults(available: Collection[str]) -> list[str]:
     return [name for name in ("lyrics", "score") if _CHOICES[name].needs.split()[0] in available]
 
 
-def _is_replaced(name: str, own: Sequence[ClipMetric]) -> bool:
-    kind = metrics.LyricsError if name == "lyrics" else _CHOICES[name].make
-    return any(type(metric) is kind for metric in own)
+def _build(choice: _Choice, settings: Settings) -> ClipMetric:
+    """Weights go first and by position, since each metric has its own name for them."""
+    given = {key: getattr(settings, key) for key in choice.settings.split()}
+    weights = [given.pop(key) or default for key, default in _WEIGHTS.items() if key in given]
+    return choice.make(*weights, **given)
 
 
 def _describe(need: str) -> str:

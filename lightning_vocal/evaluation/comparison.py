@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,12 +14,12 @@ from lightning_vocal.audio import F0_RANGE, Tracker
 from lightning_vocal.errors import UsageError, require, require_count
 from lightning_vocal.evaluation.choices import Settings, choose_metrics, plain
 from lightning_vocal.evaluation.pairing import Pair, Side, pair_sources
+from lightning_vocal.evaluation.report import comparison_page, evaluation_page, result_paths, write_figures
 from lightning_vocal.evaluation.scoring import Scorer
 from lightning_vocal.evaluation.summary import of_one_system, summarize_scores
-from lightning_vocal.evaluation.writing import check_folder, write_results
 from lightning_vocal.metrics import ClipMetric, LyricsError, Runner, drawing_options
+from lightning_vocal.outputs import Outputs
 
-FORMAT_VERSION = 1
 _CAUSES_SHOWN = 10
 
 StrPath = str | os.PathLike[str]
@@ -91,34 +90,29 @@ def compare(
     several = isinstance(systems, Mapping)
     named = systems if isinstance(systems, Mapping) else {"generated": systems}
     paths = {name: os.fspath(path) for name, path in named.items()}
-    require(
-        "systems", systems, bool(paths) and all(isinstance(name, str) and name for name in paths), "named"
-    )
+    are_named = bool(paths) and all(isinstance(name, str) and name for name in paths)
+    require("systems", systems, are_named, "named")
     require("metrics", metrics, bool(metrics) and not isinstance(metrics, str), "a list")
-    require(
-        "sample_rate", sample_rate, sample_rate is None or 8000 <= sample_rate <= 192000, "8000 to 192000"
-    )
+    is_usual = sample_rate is None or 8000 <= sample_rate <= 192000
+    require("sample_rate", sample_rate, is_usual, "8000 to 192000")
     require_count("worst", worst, 0)
     sources: dict[Side, str] = {**paths} | ({} if reference is None else {None: os.fspath(reference)})
     pairs, skipped = pair_sources(sources, None if items is None else Path(items))
     settings = Settings(align, semitones, tracker, (f0_range[0], f0_range[1]), segmenter, embedder, whisper)
     available = {key for pair in pairs for key, value in vars(pair.item).items() if value}
     chosen, expected = choose_metrics(metrics, settings, available | ({"reference"} if reference else set()))
-    inputs = [Path(path) for path in (*sources.values(), items) if path is not None]
-    inputs += [recording.path for pair in pairs for recording in pair.recordings.values()]
-    outputs = (
-        None if out is None else check_folder(Path(out), overwrite, inputs, len(pairs), len(paths), several)
-    )
+    if out is not None:
+        inputs = [Path(path) for path in (*sources.values(), items) if path is not None]
+        inputs += [recording.path for pair in pairs for recording in pair.recordings.values()]
+        outputs = Outputs(out, "compare" if several else "evaluate", overwrite=overwrite, inputs=inputs)
+        outputs.check(result_paths(outputs.folder, len(pairs), len(paths), several))
 
-    scorer = Scorer(Runner(chosen), sample_rate, torch.device(device), match_loudness)
+    scorer = Scorer(Runner(chosen), sample_rate, torch.device(device), match_loudness, skipped)
     _score(scorer, pairs)
-    skipped += scorer.skipped
     if not scorer.scored:
-        causes = [f"{entry.name} ({entry.reason}): {entry.detail}" for entry in skipped[::-1][:_CAUSES_SHOWN]]
-        raise UsageError("\n  ".join(["No pair could be scored.", *causes]))
+        causes = [f"{entry.name} ({entry.reason}): {entry.detail}" for entry in scorer.skipped[::-1]]
+        raise UsageError("\n  ".join(["No pair could be scored.", *causes[:_CAUSES_SHOWN]]))
     settings_used = {
-        "format_version": FORMAT_VERSION,
-        "lightning_vocal": version("lightning-vocal"),
         "reference": sources.get(None),
         "items": items and os.fspath(items),
         **vars(settings),
@@ -126,19 +120,23 @@ def compare(
         "f0_range": list(f0_range),
         "match_loudness": match_loudness,
     }
-    summary = summarize_scores(settings_used, scorer, paths, expected, skipped)
-    columns = dict.fromkeys(
-        [*expected, *(key for each in scorer.scored for row in each.rows.values() for key in row)]
-    )
+    summary = summarize_scores(settings_used, scorer, paths, expected)
+    found = (key for each in scorer.scored for row in each.rows.values() for key in row)
+    columns = dict.fromkeys([*expected, *found])
     rows = [
         ({"system": system} if several else {}) | {"name": each.pair.name} | columns | each.rows[system]
         for system in paths
         for each in scorer.scored
     ]
-    results = Results(summary if several else of_one_system(summary), rows)
-    if outputs is not None:
-        write_results(outputs, results.summary, rows, scorer.scored, worst, drawing_options(chosen))
-    return results
+    summary = summary if several else of_one_system(summary)
+    if out is not None:
+        write_figures(outputs, summary, rows)
+        if several:
+            page = comparison_page(outputs, summary, scorer.scored)
+        else:
+            page = evaluation_page(summary, rows, pairs, worst, drawing_options(chosen))
+        outputs.write(outputs.folder / "report.html", page)
+    return Results(summary, rows)
 
 
 def _score(scorer: Scorer, pairs: list[Pair]) -> None:

@@ -13,6 +13,7 @@ REFERENCE = "(reference)"  # the name of its row
 
 _MISSING = "–"
 _ARROWS = {True: "↑", False: "↓", None: ""}
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])")  # what it would obey
 
 
 class Cell(NamedTuple):
@@ -72,17 +73,13 @@ def grid(summary: dict[str, Any]) -> Grid:
         if key in known and not (key.endswith(BASELINE) and key.removesuffix(BASELINE) in known)
     }
     marks = {key: _marks(summary, key) for key in columns}
-    rows = [
-        (
-            system,
-            [_cell(own.get(key), info.digits, marks[key].get(system, "")) for key, info in columns.items()],
-        )
-        for system, own in scores.items()
-    ]
+    rows = []
+    for system, own in scores.items():
+        cells = [_cell(own.get(key), columns[key].digits, marks[key].get(system, "")) for key in columns]
+        rows.append((system, cells))
     if any(key + BASELINE in known for key in columns):
-        rows.append(
-            (REFERENCE, [_cell(known.get(key + BASELINE), info.digits) for key, info in columns.items()])
-        )
+        cells = [_cell(known.get(key + BASELINE), info.digits) for key, info in columns.items()]
+        rows.append((REFERENCE, cells))
     counts = (max(own[key]["count"] for own in scores.values()) for key in columns)
     footer = [("(clips)", [Cell(str(count or _MISSING)) for count in counts])]
     for name, by_key in summary.get("correlations", {}).items():
@@ -100,9 +97,7 @@ def grid(summary: dict[str, Any]) -> Grid:
 
 def to_markdown(table: Grid) -> str:
     def escaped(text: str) -> str:
-        return re.sub(
-            r"[\\`*\[\]<>|&~$!#@]|:(?! )|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
-        )
+        return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
 
     def shown(cell: Cell) -> str:
         return {"best": "**{}**", "tied": "*{}*", "": "{}"}[cell.mark].format(cell.text) + cell.spread
@@ -111,9 +106,8 @@ def to_markdown(table: Grid) -> str:
     lines = [["System", *headings], [":--", *["--:"] * len(headings)]]
     lines += [[escaped(name), *map(shown, cells)] for name, cells in table.rows + table.footer]
     paragraphs = [table.caption.format(best="in bold", tied="in italics"), *map(escaped, table.notes)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "".join(
-        f"\n{each}\n" for each in paragraphs
-    )
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n\n".join([body, *paragraphs]) + "\n"
 
 
 def _cell(mean: Mean | None, digits: int, mark: Any = "") -> Cell:

@@ -1,23 +1,19 @@
 """One table from the stored results of separate runs, and from listeners: what `table` does."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.evaluation.choices import BASELINE
-from lightning_vocal.evaluation.comparison import FORMAT_VERSION
 from lightning_vocal.evaluation.listening.analysis import add_ratings
 from lightning_vocal.evaluation.listening.ratings import Ratings, read_ratings
-from lightning_vocal.evaluation.report import comparison_page
+from lightning_vocal.evaluation.report import comparison_page, write_figures
 from lightning_vocal.evaluation.stored import Stored, read_stored
 from lightning_vocal.evaluation.summary import Rows, summarize
-from lightning_vocal.evaluation.writing import clear, tables
 from lightning_vocal.metrics import ScoreInfo
 from lightning_vocal.outputs import Outputs
 
@@ -48,11 +44,7 @@ def write_table(
     columns |= {key: offered[key] for key in tests if key not in columns}
     scored = {key: info for key, info in columns.items() if key not in tests}
     rated = [system for test in tests.values() for system in test.key["systems"]]
-    summary: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "lightning_vocal": version("lightning-vocal"),
-    }
-    summary |= {"results": [str(each.path) for each in stored]} | _common_clips(stored, scored, rated)
+    summary = {"results": [str(each.path) for each in stored]} | _common_clips(stored, scored, rated)
     for key in ("reference", "semitones", "match_loudness"):
         summary[key] = next(filter(None, (each.summary.get(key) for each in stored)), None)
     rows, notes = _gather_scores(summary["systems"], stored, scored)
@@ -61,14 +53,8 @@ def write_table(
     for key, test in tests.items():
         add_ratings(summary, rows, key, columns[key], test)
     summary["columns"] = {key: summary["columns"][key] for key in columns} | summary["columns"]
-    files = {
-        "summary.json": json.dumps(summary, indent=2) + "\n",
-        "report.html": comparison_page(summary, []),
-    }
-    files |= tables(summary)
-    clear(outputs)
-    for name, text in files.items():
-        outputs.write(out / name, text)
+    write_figures(outputs, summary)
+    outputs.write(out / "report.html", comparison_page(outputs, summary))
     return summary
 
 

@@ -26,24 +26,20 @@ def to_latex(table: Grid) -> str:
         textwrap.wrap(heading(info), _HEADING_LETTERS, break_long_words=False, break_on_hyphens=False)
         for info in table.columns.values()
     ]
-    first = max(map(_text_width, names))
+    first = max(_text_width(line) for lines in names for line in lines)
     widths = [
-        _GAP + max(_text_width(lines), *(_cell_width(cells[place]) for _, cells in rows))
+        _GAP + max([*map(_text_width, lines), *(_cell_width(cells[place]) for _, cells in rows)])
         for place, lines in enumerate(headings)
     ]
     blocks = []
     for block in _blocks(widths, _PAGE - first):
         cells = [map(_stacked, headings[block]), *(map(_cell, cells[block]) for _, cells in rows)]
-        lines = [
-            " & ".join([_stacked(name, "l"), *row]) + r" \\" for name, row in zip(names, cells, strict=True)
-        ]
-        lines.insert(1 + len(table.rows), r"\midrule")
+        named = ([_stacked(name, "l"), *row] for name, row in zip(names, cells, strict=True))
+        header, *body = (" & ".join(row) + r" \\" for row in named)
+        body.insert(len(table.rows), r"\midrule")
         begin = r"\begin{tabular*}{\linewidth}{@{\extracolsep{\fill}}l" + "r" * len(widths[block]) + "@{}}"
-        blocks.append(
-            "\n".join(
-                [begin, r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule", r"\end{tabular*}"]
-            )
-        )
+        lines = [begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular*}"]
+        blocks.append("\n".join(lines))
     kind = "table" if first + sum(widths) <= _COLUMN else "table*"
     head = [
         r"% Needs \usepackage{booktabs}.",
@@ -66,12 +62,9 @@ def _blocks(widths: list[float], room: float) -> list[slice]:
     return blocks
 
 
-def _text_width(lines: list[str]) -> float:
-    wide = (sum(char.isupper() or char in "mw%&@" for char in line) for line in lines)
-    return max(
-        (_LETTER * cell_len(line) + (_CAPITAL - _LETTER) * n for line, n in zip(lines, wide, strict=True)),
-        default=0,
-    )
+def _text_width(line: str) -> float:
+    wide = sum(char.isupper() or char in "mw%&@" for char in line)
+    return _LETTER * cell_len(line) + (_CAPITAL - _LETTER) * wide
 
 
 def _cell_width(cell: Cell) -> float:

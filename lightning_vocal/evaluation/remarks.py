@@ -50,11 +50,8 @@ def remarks(summary: dict[str, Any], rows: Mapping[str, Mapping[str, Row]]) -> I
 def left_out(shared: list[dict[str, str]], systems: Mapping[str, Any], kept: int) -> Iterator[Remark]:
     """How many clips each side cost, and why."""
     causes = defaultdict(set)
-    sides = [
-        ("The reference or item", shared),
-        *((system, own["skipped"]) for system, own in systems.items()),
-    ]
-    for side, skipped in sides:
+    by_system = [(system, own["skipped"]) for system, own in systems.items()]
+    for side, skipped in ("The reference or item", shared), *by_system:
         for entry in skipped:
             causes[side, _FAULTS.get(entry["reason"], entry["reason"])].add(entry["name"])
     total = kept + len(set().union(*causes.values()))
@@ -84,10 +81,8 @@ def _on_undefined(summary: dict[str, Any]) -> Iterator[Remark]:
 def _on_rates(summary: dict[str, Any]) -> Iterator[Remark]:
     if len(summary["sample_rates"]) > 1:
         rates = ", ".join(f"{count} at {rate} Hz" for rate, count in summary["sample_rates"].items())
-        yield (
-            f"Spectral scores depend on the rate, and the clips' differ: {rates}.",
-            "--sample-rate sets one.",
-        )
+        note = f"Spectral scores depend on the rate, and the clips' differ: {rates}."
+        yield note, "--sample-rate sets one."
     sides: dict[int, dict[str, None]] = defaultdict(dict)
     for system, entry in summary["systems"].items():
         for each in entry["details"].values():
@@ -96,10 +91,8 @@ def _on_rates(summary: dict[str, Any]) -> Iterator[Remark]:
                     sides[each[key]][side] = None
     if (sides and {*map(str, sides)} != summary["sample_rates"].keys()) or len(sides) > 1:
         files = "; ".join(f"{rate} Hz for {', '.join(sides[rate])}" for rate in sorted(sides))
-        scored = (
-            f"All are scored at {' or '.join(summary['sample_rates'])} Hz, on which spectral scores depend"
-        )
-        yield f"{scored}. The files have {files}.", ""
+        used = " or ".join(summary["sample_rates"])
+        yield f"All are scored at {used} Hz, on which spectral scores depend. The files have {files}.", ""
 
 
 def _on_levels(summary: dict[str, Any]) -> Iterator[Remark]:
@@ -117,10 +110,7 @@ def _on_levels(summary: dict[str, Any]) -> Iterator[Remark]:
         apart = {system: fmean(map(abs, own)) for system, own in levels.items()}
         if off := ", ".join(f"{system} by {db:.1f} dB" for system, db in apart.items() if db > _MAX_LEVEL_DB):
             yield f"Loudness differs from the reference's, which spectral scores count: {off}.", advice
-    elif (
-        levels
-        and (span := max(map(fmean, levels.values())) - min(map(fmean, levels.values()))) > _MAX_LEVEL_DB
-    ):
+    elif (means := [*map(fmean, levels.values())]) and (span := max(means) - min(means)) > _MAX_LEVEL_DB:
         yield f"The systems' loudness differs by up to {span:.1f} dB.", advice
     if offsets and _SPECTRAL & summary["columns"].keys():
         yield f"A DC offset, which nobody hears, counts in spectral scores: {', '.join(offsets)}.", advice

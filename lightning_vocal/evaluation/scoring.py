@@ -50,9 +50,9 @@ class Scorer:
     runner: Runner
     sample_rate: int | None
     device: torch.device
-    match_loudness: bool = False
+    match_loudness: bool
+    skipped: list[Skipped]
     scored: list[Scored] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
     origins: dict[str, ClipMetric] = field(default_factory=dict)
     _batch: dict[Pair, dict[str, Clip]] = field(default_factory=dict)
     _details: dict[Pair, dict[str, dict[str, Any]]] = field(default_factory=dict)
@@ -103,10 +103,8 @@ class Scorer:
     def _read(self, pair: Pair) -> dict[str, Clip] | list[Skipped]:
         if isinstance(sounds := read_sounds(pair), list):
             return sounds
-        clips = as_clips(
-            pair, matched(sounds) if self.match_loudness else sounds, self.sample_rate, self.device
-        )
-        if isinstance(clips, dict):
+        heard = matched(sounds) if self.match_loudness else sounds
+        if isinstance(clips := as_clips(pair, heard, self.sample_rate, self.device), dict):
             self._details[pair] = _details(pair, sounds, clips)
         return clips
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from lightning_vocal.csv_writing import unguarded
 from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.evaluation.choices import score_info
-from lightning_vocal.evaluation.comparison import FORMAT_VERSION
 from lightning_vocal.evaluation.scoring import Row
+from lightning_vocal.evaluation.summary import FORMAT_VERSION
 from lightning_vocal.metrics import ScoreInfo, Weighted
 from lightning_vocal.tables import read_table, read_text
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 from lightning_vocal.evaluation.choices import BASELINE, score_info, settings_of
@@ -12,18 +13,14 @@ from lightning_vocal.evaluation.scoring import Row, Scorer
 from lightning_vocal.evaluation.statistics import Difference, Mean, estimate
 from lightning_vocal.metrics import ScoreInfo
 
+FORMAT_VERSION = 1
+
 Rows = Mapping[str, Mapping[str, Row]]  # by system and clip
 
 
-def summarize_scores(
-    settings: dict[str, Any],
-    scorer: Scorer,
-    paths: dict[str, str],
-    expected: Sequence[str],
-    skipped: list[Skipped],
-) -> dict[str, Any]:
+def summarize_scores(settings: dict, scorer: Scorer, paths: dict[str, str], expected: list[str]) -> dict:
     """The summary of the systems at `paths`, which have just been scored."""
-    scored = scorer.scored
+    scored, skipped = scorer.scored, scorer.skipped
     systems = {
         system: {
             "path": path,
@@ -51,6 +48,7 @@ def summarize(summary: dict[str, Any], rows: Rows, columns: Mapping[str, ScoreIn
 
     A score's means are over the clips that have it in every system which has it at all.
     """
+    summary = {"format_version": FORMAT_VERSION, "lightning_vocal": version("lightning-vocal")} | summary
     systems = summary["systems"]
     details = {name: each for entry in systems.values() for name, each in entry["details"].items()}
     groups = {
@@ -81,20 +79,14 @@ def summarize(summary: dict[str, Any], rows: Rows, columns: Mapping[str, ScoreIn
 
 
 def add_score(
-    summary: dict[str, Any],
-    key: str,
-    info: ScoreInfo,
-    means: Mapping[str, Mean],
-    differences: list[Difference],
+    summary: dict[str, Any], key: str, info: ScoreInfo, means: Mapping[str, Mean], pairs: list[Difference]
 ) -> None:
     summary["higher_is_better"][key] = info.higher_is_better
     summary["columns"][key] = {"heading": info.heading, "unit": info.unit, "digits": info.digits}
     for system, entry in summary["systems"].items():
         entry["scores"][key] = means.get(system, Mean(mean=None, count=0, interval=None))
     if not key.endswith(BASELINE):
-        summary["pairs"] += [
-            {"a": each.a, "b": each.b, "score": key} | each._asdict() for each in differences
-        ]
+        summary["pairs"] += [{"a": each.a, "b": each.b, "score": key} | each._asdict() for each in pairs]
 
 
 def of_one_system(summary: dict[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,8 @@ from lightning_vocal.evaluation.listening.ratings import ANCHORS, FORMAT_VERSION
 from lightning_vocal.evaluation.loudness import at_loudness
 from lightning_vocal.evaluation.pairing import Pair, Side, Skipped, pair_sources, read_sounds
 from lightning_vocal.evaluation.remarks import left_out
-from lightning_vocal.evaluation.report import EXCERPT_SECONDS, PAGES, encoded
+from lightning_vocal.evaluation.report import EXCERPT_SECONDS, PAGES, clear, encoded
 from lightning_vocal.evaluation.summary import entries
-from lightning_vocal.evaluation.writing import clear
 from lightning_vocal.outputs import Outputs
 
 _LUFS, _PEAK = -26.0, 0.7  # the level falls for all sounds if one would pass this peak
@@ -67,26 +66,19 @@ def write_test(
     test, per_rater = secrets.token_hex(8), clips or len(seconds)
     plan = {"test": test, "kind": kind, "perRater": per_rater, "checks": site.checks(list(seconds))}
     plan["clips"] = _RANDOM.sample(trials, len(trials))
-    heard = (
-        sum(len(trial["sounds"]) for trial in trials[0]) * per_rater * sum(seconds.values()) / len(seconds)
-    )
+    heard = sum(len(trial["sounds"]) for trial in trials[0]) * per_rater
+    minutes = heard * sum(seconds.values()) / len(seconds) / 60
+    shared = entries(skipped, None)
     by_system = {system: {"skipped": entries(skipped, system)} for system in systems}
     key = {"format_version": FORMAT_VERSION, "test": test, "kind": kind, "question": question}
-    key |= {"sample_rate": rate, "lufs": lufs, "clips_per_rater": per_rater, "minutes": heard / 60}
-    key |= {
-        "systems": by_system,
-        "skipped": entries(skipped, None),
-        "sounds": site.sounds,
-        "checks": site.answers,
-    }
-    notes = [note for note, _ in left_out(entries(skipped, None), by_system, len(seconds))]
+    key |= {"sample_rate": rate, "lufs": lufs, "clips_per_rater": per_rater, "minutes": minutes}
+    key |= {"systems": by_system, "skipped": shared, "sounds": site.sounds, "checks": site.answers}
+    notes = [note for note, _ in left_out(shared, by_system, len(seconds))]
     cut = [f"Clips are cut to their first {EXCERPT_SECONDS} s."] * (max(seconds.values()) >= EXCERPT_SECONDS)
     key["notes"] = notes + cut
     outputs.write(out / KEY_NAME, json.dumps(key, indent=2) + "\n")
-    page = PAGES.get_template("listening/site.html").render(
-        plan=plan, question=question, version=FORMAT_VERSION
-    )
-    outputs.write(out / "site/index.html", page)
+    page = PAGES.get_template("listening/site.html")
+    outputs.write(out / "site/index.html", page.render(plan=plan, question=question, version=FORMAT_VERSION))
     (out / "ratings").mkdir(exist_ok=True)
     return key
 
@@ -113,22 +105,16 @@ class _Site:
     rate: int
     lufs: float
     sounds: dict[str, tuple[str, str]] = field(default_factory=dict)  # a rated sound's clip and system
-    answers: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # a check's lowest and highest right one
+    answers: dict[str, tuple[int, int]] = field(default_factory=dict)  # a check's range of right ones
 
     def trials(self, pair: Pair) -> list[Trial]:
         heard = self._read(pair)
         if self.kind == "mushra":
-            heard |= {
-                name: self._low_pass(heard[REFERENCE], edge)
-                for name, edge in ANCHORS.items()
-                if edge + 500 < self.rate / 2
-            }
+            edges = {name: edge for name, edge in ANCHORS.items() if edge + 500 < self.rate / 2}
+            heard |= {name: self._low_pass(heard[REFERENCE], edge) for name, edge in edges.items()}
         first, *others = heard
-        sets = {"mos": [[each] for each in heard], "cmos": [[first, each] for each in others]}.get(
-            self.kind, [list(heard)]
-        )
+        alone, against_first = [[each] for each in heard], [[first, each] for each in others]
+        sets = {"mos": alone, "cmos": against_first, "mushra": [list(heard)]}[self.kind]
         trials = []
         for systems in _RANDOM.sample(sets, len(sets)):  # or the order of the files' times would name them
             names = {system: self._write(heard[system]) for system in _RANDOM.sample(systems, len(systems))}
@@ -140,10 +126,8 @@ class _Site:
 
     def checks(self, pairs: list[Pair]) -> list[Trial]:
         """Trials with a right answer. In MUSHRA, the hidden reference makes every trial one."""
-        trials = []
-        for place, beeps in enumerate(
-            _RANDOM.sample(range(1, 6), {"mos": 4, "cmos": 5, "mushra": 0}[self.kind])
-        ):
+        trials, count = [], {"mos": 4, "cmos": 5, "mushra": 0}[self.kind]
+        for place, beeps in enumerate(_RANDOM.sample(range(1, 6), count)):
             audio = _RANDOM.choice(list(self._read(_RANDOM.choice(pairs)).values()))
             if self.kind == "mos":
                 beep = self._level(torch.arange(self.rate // 4).mul(2 * math.pi * 880 / self.rate).sin())
