@@ -114,7 +114,7 @@ def unescaped(text: str) -> str:
 
 def _escape(name: str, keep_punctuation: bool) -> str:
     unsafe = re.compile(_UNSAFE if keep_punctuation else f"{_UNSAFE} | [{_PUNCTUATION}]", re.VERBOSE)
-    return unsafe.sub(lambda match: "".join(f"%{byte:02X}" for byte in _bytes(match[0])), name)
+    return unsafe.sub(lambda match: "%" + match[0].encode(errors="surrogatepass").hex("%").upper(), name)
 
 
 @lru_cache(maxsize=64)
@@ -123,10 +123,6 @@ def _takes_punctuation(folder: Path) -> bool:
         _try_writing(folder, _PUNCTUATION)
         return True
     return False
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
 
 
 def _shorten(part: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio.clip import Clip
@@ -98,20 +98,9 @@ def _draw_mels(
 ) -> None:
     n_fft = 2 ** round(math.log2(0.05 * sample_rate))
     hop = min(n_fft, round(hop_seconds * sample_rate))
-    spec = MelSpec(
-        sample_rate,
-        n_fft,
-        n_fft,
-        hop,
-        f_min=0,
-        f_max=sample_rate / 2,
-        log_base=10,
-        mel_scale="htk",
-        floor=1e-8,
-    )
-    decibels = {
-        role: 20 * spec(torch.nn.functional.pad(w, (0, hop))).numpy() for role, w in waveforms.items()
-    }
+    scales: dict[str, Any] = {"log_base": 10, "mel_scale": "htk", "floor": 1e-8}
+    spec = MelSpec(sample_rate, n_fft, n_fft, hop, f_min=0, f_max=sample_rate / 2, **scales)
+    decibels = {role: 20 * spec(F.pad(w, (0, hop))).numpy() for role, w in waveforms.items()}
     # The reference sets the scale, so that colours mean the same at every step of a run.
     top = max(decibels.get("reference", decibels["generated"]).max(), _QUIETEST_TOP_DB)
     for panel, (role, mel) in zip(axes, decibels.items(), strict=True):

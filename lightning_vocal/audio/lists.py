@@ -166,12 +166,7 @@ def _locate(text: str, source: Path, where: str) -> Path:
             f"{where}: {text[:200]} is a URL, and only local files are opened. Download it first."
         )
     portable = text.replace("\\", "/")
-    spellings = [
-        text,
-        portable,
-        unicodedata.normalize("NFC", portable),
-        unicodedata.normalize("NFD", portable),
-    ]
+    spellings = [text, portable, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
     for spelling in dict.fromkeys(spellings):
         candidates = dict.fromkeys([absolute(source.parent / spelling), absolute(spelling)])
         existing = [path for path in candidates if os.path.exists(path)]  # noqa: PTH110 (never raises)

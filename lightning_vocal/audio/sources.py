@@ -109,16 +109,12 @@ def _name(path: Path, root: Path, *, extension: bool = False) -> str:
     return unicodedata.normalize("NFC", unescaped(os.fsencode(text).decode(errors="backslashreplace")))
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
-
-
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every file under `folder`, through links too, unless they lead back up."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not _is_litter(entry.name)]
+        entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name not in _LITTER]
     for entry in entries:
         if entry.is_dir():
             yield from _walk(folder / entry.name, (*above, real))

@@ -51,10 +51,16 @@ _CHOICES = {
     ),
     "duration": _Choice(metrics.Duration, "", "reference", "duration_error"),
     "voice": _Choice(
-        metrics.VoiceActivity, "segmenter tracker f0_range", "reference audio", "voice_agreement overlap_share"
+        metrics.VoiceActivity,
+        "segmenter tracker f0_range",
+        "reference audio",
+        "voice_agreement overlap_share",
     ),
     "singer": _Choice(
-        metrics.SingerSimilarity, "embedder segmenter tracker f0_range", "reference prompt", "singer_similarity"
+        metrics.SingerSimilarity,
+        "embedder segmenter tracker f0_range",
+        "reference prompt",
+        "singer_similarity",
     ),
     "lyrics": _Choice(metrics.LyricsError, "whisper", "lyrics reference", "lyrics_error"),
     "score": _Choice(

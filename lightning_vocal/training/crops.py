@@ -124,15 +124,9 @@ class Clips(Dataset[dict[str, Any]]):
         span, hop = self.spans[index], self.mel_spec.hop_length
         entry = span.entry.refreshed()
         audio = load_excerpt(entry.audio, self.mel_spec.sample_rate, span.start * hop, span.frames * hop)
-        return {
-            "audio": audio,
-            "mel": self.mel_spec(audio)
-            if entry.mel_distance is None
-            else entry.given_mel(span.start, span.stop),
-            "f0": entry.pitch(span.start, span.stop),
-            "name": span.name,
-            "frames": span.frames,
-        }
+        mel = self.mel_spec(audio) if entry.mel_distance is None else entry.given_mel(span.start, span.stop)
+        f0 = entry.pitch(span.start, span.stop)
+        return {"audio": audio, "mel": mel, "f0": f0, "name": span.name, "frames": span.frames}
 
     def collate(self, clips: list[dict[str, Any]]) -> dict[str, Any]:
         """Pad with silence to the longest clip, and to a crop, the least that a network must take."""

@@ -125,13 +125,10 @@ class SingingData(LightningDataModule):
     def train_dataloader(self) -> CropLoader:
         if not self._spans["train"]:
             raise UsageError(f"Nothing is left to train on: all of {self._sources['train']} is held out.")
-        if self._augmentation.pitch_shift_prob and (
-            given := next(
-                (span for span in self._spans["train"] if span.entry.mel_distance is not None), None
-            )
-        ):
+        given = [span.name for span in self._spans["train"] if span.entry.mel_distance is not None]
+        if given and self._augmentation.pitch_shift_prob:
             raise UsageError(
-                f"A given mel, as {given.name} has in {self._features}, cannot be shifted in pitch. "
+                f"A given mel, as {given[0]} has in {self._features}, cannot be shifted in pitch. "
                 "Set pitch_shift_prob to 0."
             )
         if self._seed is None:
@@ -235,9 +232,7 @@ class SingingData(LightningDataModule):
 
     def _warn_of(self, fault: str, entries: list[Entry]) -> None:
         if entries and self._speaks:
-            names = ", ".join(str(entry.recording) for entry in entries[:5]) + (
-                ", ..." if entries[5:] else ""
-            )
+            names = ", ".join(str(entry.recording) for entry in entries[:5]) + ", ..." * (len(entries) > 5)
             warnings.warn(f"{len(entries)} of the recordings {fault}: {names}", stacklevel=1)
 
     def _report(self, problems: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -88,7 +88,8 @@ def train_demo(
         f"Training a source-filter vocoder on the {'GPU' if on_gpu else 'CPU'}. "
         f"A discriminator joins at step {steps - steps // _ADVERSARIAL_DIVISOR} of {steps}.\n"
     )
-    with _quiet_lightning(), _recording_logs(outputs), _Display(console, steps, data) as display:
+    display = _Display(console, steps, data)
+    with _quiet_lightning(), _recording_logs(outputs), display.progress:
         vocoder = _vocoder(steps)
         trainer = Trainer(
             accelerator="cuda" if on_gpu else "cpu",
@@ -146,8 +147,7 @@ def _recording_logs(outputs: Outputs) -> Iterator[None]:
 @torch.no_grad()
 def _write_clips(vocoder: SingingVocoder, data: SingingData, outputs: Outputs) -> None:
     vocoder.eval()
-    batches: Iterable[Any] = data.val_dataloader()
-    for batch in islice(batches, _MAX_CLIPS):
+    for batch in islice(data.val_dataloader(), _MAX_CLIPS):
         for clip in vocoder.synthesize(batch):
             assert clip.name is not None and clip.reference is not None
             for kind, audio in {"generated": clip.audio, "reference": clip.reference}.items():
@@ -163,9 +163,8 @@ def _write_audio(outputs: Outputs, path: Path, audio: torch.Tensor) -> None:
 @torch.no_grad()
 def _distance_from_blurred(vocoder: Any, data: SingingData) -> float:
     """`mel_l1` when each mel is averaged over 3 bins and 3 frames, which is where training shows."""
-    batches: Iterable[Any] = data.val_dataloader()
     metric = MelDistance(_MEL_SPEC)
-    for batch in islice(batches, _MAX_CLIPS):
+    for batch in islice(data.val_dataloader(), _MAX_CLIPS):
         blurred = batch | {"mel": F.avg_pool2d(batch["mel"], 3, 1, 1, count_include_pad=False)}
         metric.update(vocoder.synthesize(move_data_to_device(blurred, vocoder.device)))
     return metric.compute()["mel_l1"].item()
@@ -200,13 +199,6 @@ class _Display(Callback):
             disable=not console.is_terminal,
         )
         self.task = self.progress.add_task("training", total=steps)
-
-    def __enter__(self) -> "_Display":
-        self.progress.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.progress.stop()
 
     def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **keywords: Any) -> None:
         self.progress.update(self.task, completed=trainer.global_step)

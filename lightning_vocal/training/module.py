@@ -22,11 +22,11 @@ from lightning_vocal.vocoder import (
     NSFHiFiGAN,
     SingingDiscriminator,
     SourceFilter,
-    StoredDiscriminator,
     describe,
     describe_discriminator,
     feature_matching,
     least_squares,
+    load_discriminator,
     load_vocoder,
     load_weights_into,
     multi_resolution_stft,
@@ -134,9 +134,8 @@ class SingingVocoder(GANModule):
                 f"(batch, 1, samples), upsampled by its mel_spec's hop_length of {hop}."
             )
         if "frames" in batch:  # the padding of a shorter clip is silence in the recording too
-            fake = fake * (
-                torch.arange(fake.shape[-1], device=fake.device) < hop * batch["frames"][:, None, None]
-            )
+            samples = torch.arange(fake.shape[-1], device=fake.device)
+            fake = fake * (samples < hop * batch["frames"][:, None, None])
         return fake
 
     def _spoiled(self, mel: Tensor, f0: Tensor) -> Tensor:
@@ -201,11 +200,8 @@ class SingingVocoder(GANModule):
         data_mel = getattr(getattr(self.trainer, "datamodule", None), "mel_spec", None)
         if isinstance(data_mel, MelSpec):
             require_same_mel(self.mel_spec, "the generator", data_mel, "the data")
-        if (
-            stage == "fit"
-            and self.description["arguments"].get("pitch_controllable")
-            and not self.pitch_control_prob
-        ):
+        is_marked = self.description["arguments"].get("pitch_controllable")
+        if stage == "fit" and is_marked and not self.pitch_control_prob:
             rank_zero_warn(
                 "The generator is marked pitch_controllable, but pitch_control_prob is 0, so a long run may "
                 "wear the skill away and leave the mark. openvpi fine-tunes with 0.4."
@@ -259,11 +255,8 @@ def _starting_discriminator(
     if wanted:
         if warm_start is None:
             raise UsageError("warm_start_discriminator needs `warm_start`, the checkpoint to take it from.")
-        if stored := StoredDiscriminator.read(warm_start):
-            if given is None or wanted == "auto":
-                return stored.build(given)
-            stored.load_into(given)
-            return given
+        if (stored := load_discriminator(warm_start, given, rebuild=wanted == "auto")) is not None:
+            return stored
         lack = f"{warm_start} holds a generator alone, and only a training checkpoint has a discriminator"
         if wanted != "auto":
             raise UsageError(f"warm_start_discriminator is set, but {lack}.")

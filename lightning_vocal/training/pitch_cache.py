@@ -58,11 +58,8 @@ class Entry:
 
     def refreshed(self) -> "Entry":
         """The entry as it can be read now: made again if it has left the cache or its file was touched."""
-        is_intact = (
-            _stamp(self.audio.path) == self.stamp
-            if self.audio == self.recording
-            else self.audio.path.exists()
-        )
+        is_copy = self.audio != self.recording
+        is_intact = self.audio.path.exists() if is_copy else _stamp(self.audio.path) == self.stamp
         if is_intact and self.pitch_path.exists():
             return self
         entry = self.cache.look_up(self.recording) or self.cache.analyse(self.recording)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,9 +52,7 @@ class Split:
         """Take the audio of "val" and "test" out of "train", and fill "val" from it if that is empty."""
         trained, val, records = set(self.state["trained"].split()), given["val"], []
         apart = val + given["test"]
-        digests, covered = {span.entry.digest for span in apart}, _coverage(apart)
-        train = [span for span in given["train"] if span.entry.digest not in digests]
-        train = [span for span in train if not covered.overlaps(span.entry.recording)]
+        train = _outside(given["train"], {span.entry.digest for span in apart}, _coverage(apart))
         self.warn_if_trained_on(apart)
         if not val and self.share:
             records = self.state["held_out"]
@@ -64,18 +62,11 @@ class Split:
                 records = records + [_record(span) for span in val]
             cuts = {span.entry.digest: span.start for span in val}
             covered = Coverage(
-                (
-                    Recording(each["name"], Path(each["path"]), tuple(each["segment"])),
-                    each["start"] * frame_seconds,
-                )
-                for each in records + [_record(span) for span in val]
+                (Recording(at["name"], Path(at["path"]), tuple(at["segment"])), at["start"] * frame_seconds)
+                for at in records + [_record(span) for span in val]
             )
             ends = [span._replace(stop=stop) for span in train if (stop := cuts.get(span.entry.digest))]
-            train = [
-                span
-                for span in train
-                if span.entry.digest not in cuts and not covered.overlaps(span.entry.recording)
-            ] + ends
+            train = _outside(train, cuts, covered) + ends
         trained.update(*(_marks(span.entry) for span in train))
         self.state = self.state | {"held_out": records, "trained": " ".join(sorted(trained))}
         return {"train": train, "val": val, "test": given["test"]}
@@ -122,6 +113,12 @@ class Split:
             )
         self.state = self.state | {"settings": [self.share, self.limit]}
         return hold_out(fresh, self.share, self.limit, lengths)
+
+
+def _outside(spans: list[Span], digests: Container[str], covered: Coverage) -> list[Span]:
+    """The spans that neither have those samples nor lie in what is covered."""
+    others = (span for span in spans if span.entry.digest not in digests)
+    return [span for span in others if not covered.overlaps(span.entry.recording)]
 
 
 def _coverage(spans: list[Span]) -> Coverage:

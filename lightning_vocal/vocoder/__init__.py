@@ -13,8 +13,8 @@ from lightning_vocal.vocoder.formats.description import (
 )
 from lightning_vocal.vocoder.formats.discriminator import (
     DISCRIMINATOR_KEY,
-    StoredDiscriminator,
     describe_discriminator,
+    load_discriminator,
     require_same_discriminator,
 )
 from lightning_vocal.vocoder.formats.export import check_export, export_espnet, export_vocoder

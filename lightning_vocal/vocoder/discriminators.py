@@ -132,14 +132,9 @@ class _ResolutionDiscriminator(nn.Module):
     def __init__(self, n_fft: int, channels: int) -> None:
         super().__init__()
         self.n_fft = n_fft
-        self.layers = nn.ModuleList(
-            [
-                WeightNormed(nn.Conv2d(1, channels, (3, 9), (1, 2), padding=(1, 4))),
-                WeightNormed(nn.Conv2d(channels, channels, (3, 9), (1, 2), padding=(1, 4))),
-                WeightNormed(nn.Conv2d(channels, channels, (3, 9), (1, 2), padding=(1, 4))),
-                WeightNormed(nn.Conv2d(channels, channels, 3, padding=1)),
-            ]
-        )
+        strided = [nn.Conv2d(inputs, channels, (3, 9), (1, 2), (1, 4)) for inputs in (1, channels, channels)]
+        last = nn.Conv2d(channels, channels, 3, padding=1)
+        self.layers = nn.ModuleList(map(WeightNormed, [*strided, last]))
         self.score = WeightNormed(nn.Conv2d(channels, 1, 3, padding=1))
 
     def forward(self, audio: Tensor) -> list[Tensor]:

@@ -30,9 +30,8 @@ class WeightNormed(nn.Module):
         super().__init__()
         weight = convolution.weight
         self.bias = convolution.bias
-        self.weight_g = nn.Parameter(
-            torch.linalg.vector_norm(weight.detach(), dim=tuple(range(1, weight.ndim)), keepdim=True)
-        )
+        lengths = torch.linalg.vector_norm(weight.detach(), dim=tuple(range(1, weight.ndim)), keepdim=True)
+        self.weight_g = nn.Parameter(lengths)
         self.weight_v = weight
         self.convolve = partial(
             _FUNCTIONS[type(convolution)],

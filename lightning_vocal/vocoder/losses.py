@@ -27,14 +27,14 @@ def feature_matching(fake: FeatureMaps, real: FeatureMaps) -> Tensor:
     return torch.stack(distances).sum()
 
 
-def multi_resolution_stft(fake: Tensor, real: Tensor, sizes: Sequence[int] = _STFT_SIZES) -> Tensor:
-    """Parallel WaveGAN's loss between two `(batch, samples)`, averaged over the Hann windows of `sizes`.
+def multi_resolution_stft(fake: Tensor, real: Tensor) -> Tensor:
+    """Parallel WaveGAN's loss between two `(batch, samples)`, averaged over three sizes of Hann window.
 
     At each it is spectral convergence plus the mean distance of the log magnitudes. Convergence is taken
     crop by crop, so that a quiet one counts as much as a loud one and the loss is a mean over the batch.
     """
     terms = []
-    for size in sizes:
+    for size in _STFT_SIZES:
         window = torch.hann_window(size, dtype=torch.float32, device=fake.device)
         ours, theirs = (
             torch.stft(audio.float(), size, window=window, pad_mode="constant", return_complex=True)

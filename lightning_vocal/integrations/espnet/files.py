@@ -50,14 +50,10 @@ def as_lightning_checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """What `fit` would have saved at the end of the same epoch, but for the weights."""
     epochs = saved["reporter"]["epoch"]
     step = int(saved["reporter"]["stats"][epochs]["train"]["total_count"])
-    return (
-        foreign_checkpoint(step, epochs - 1, step // epochs, step, True)
-        | {  # ESPnet counts epochs from 1
-            "optimizer_states": saved["optimizers"],
-            "lr_schedulers": [state for state in saved["schedulers"] if state is not None],
-        }
-        | ({"MixedPrecision": saved["scaler"]} if saved.get("scaler") else {})
-    )
+    checkpoint = foreign_checkpoint(step, epochs - 1, step // epochs, step, True)  # its first epoch is 1
+    checkpoint["optimizer_states"] = saved["optimizers"]
+    checkpoint["lr_schedulers"] = [state for state in saved["schedulers"] if state is not None]
+    return checkpoint | ({"MixedPrecision": saved["scaler"]} if saved.get("scaler") else {})
 
 
 def _reporter_types() -> list[Any]:

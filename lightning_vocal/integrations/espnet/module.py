@@ -89,10 +89,8 @@ class ESPnetGANModule(GANModule):
         module = cls(espnet_recipe.build_model(recipe), **espnet_recipe.module_options(recipe) | options)
         module.recipe = recipe
         # On the instance, as Lightning takes a class that has these methods to have data.
-        for name, build in (
-            ("train", espnet_recipe.training_loader),
-            ("val", espnet_recipe.validation_loader),
-        ):
+        loaders = {"train": espnet_recipe.training_loader, "val": espnet_recipe.validation_loader}
+        for name, build in loaders.items():
             if not is_overridden(f"{name}_dataloader", module):
                 setattr(module, f"{name}_dataloader", partial(build, recipe, module))
         if checkpoint is not None:

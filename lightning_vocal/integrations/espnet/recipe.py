@@ -20,11 +20,7 @@ from lightning_vocal.audio import Clip
 from lightning_vocal.distributed import forked_randomness
 from lightning_vocal.errors import MissingExtraError, UsageError
 
-_TASKS = {
-    "svs": "GANSVSTask",
-    "tts": "GANTTSTask",
-    "codec": "GANCodecTask",
-}  # by the config's key for the model
+_TASKS = {"svs": "GANSVSTask", "tts": "GANTTSTask", "codec": "GANCodecTask"}  # by the model's key in a config
 _UNSUPPORTED = {
     "use_adapter": "Build the model, add the adapter, and pass it to ESPnetGANModule.",
     "grad_noise": "Add the noise in on_before_optimizer_step.",
@@ -126,11 +122,8 @@ def validation_loader(recipe: Namespace, module: LightningModule) -> Any:
 
 class _Batches(Dataset):
     def __init__(self, loader: Any) -> None:
-        self._items, self._batches, self._collate = (
-            loader.dataset,
-            list(loader.batch_sampler),
-            loader.collate_fn,
-        )
+        self._items, self._collate = loader.dataset, loader.collate_fn
+        self._batches = list(loader.batch_sampler)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -167,11 +160,8 @@ def _factory(recipe: Namespace, mode: str, distributed: bool) -> Any:
                 f"The recipe reads {path}, which is not there. Run from the recipe's folder."
             )
     task = _task(vars(recipe))
-    build = (
-        task.build_multiple_iter_factory
-        if recipe.multiple_iterator and mode == "train"
-        else task.build_iter_factory
-    )
+    in_parts = recipe.multiple_iterator and mode == "train"
+    build = task.build_multiple_iter_factory if in_parts else task.build_iter_factory
     return build(recipe, _espnet("train.distributed_utils").DistributedOption(distributed), mode)
 
 

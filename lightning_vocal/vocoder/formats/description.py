@@ -96,11 +96,15 @@ def stored_mel(description: Description, where: str | Path) -> MelSpec:
 def require_same_generator(ours: Description, stored: Description, where: str | Path) -> None:
     """Refuse weights that were trained for another mel or network, even if their shapes fit."""
     require_same_mel(MelSpec(**ours["mel_spec"]), "the generator", stored_mel(stored, where), where)
-    for name, value in ours["arguments"].items():
-        if name not in _FREE_TO_CHANGE and stored["arguments"].get(name, value) != value:
-            raise UsageError(
-                f"{name} is {value!r} in the generator but {stored['arguments'][name]!r} in {where}."
-            )
+    fixed = {name: value for name, value in ours["arguments"].items() if name not in _FREE_TO_CHANGE}
+    require_same_arguments(fixed, "the generator", stored["arguments"], where)
+
+
+def require_same_arguments(ours: dict, owner: str, stored: dict, where: str | Path) -> None:
+    """Refuse an argument for which a file states another value."""
+    for name, value in ours.items():
+        if stored.get(name, value) != value:
+            raise UsageError(f"{name} is {value!r} in {owner} but {stored[name]!r} in {where}.")
 
 
 def require_same_mel(first: MelSpec, first_owner: str, second: MelSpec, second_owner: str | Path) -> None:

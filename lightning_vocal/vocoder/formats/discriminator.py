@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from lightning_vocal.checkpoints import uncompiled
 from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.vocoder.discriminators import SingingDiscriminator
+from lightning_vocal.vocoder.formats.description import require_same_arguments
 from lightning_vocal.vocoder.formats.openvpi import with_old_names
 from lightning_vocal.vocoder.formats.storage import StrPath, deserialize, find_weights, load_checked
 
@@ -31,58 +31,52 @@ def describe_discriminator(discriminator: nn.Module) -> dict[str, Any]:
 
 def require_same_discriminator(description: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> None:
     """Refuse to resume a discriminator that would read its weights differently, even if their shapes fit."""
-    _require_agreement(description["arguments"], _arguments(checkpoint, "the checkpoint"), "the checkpoint")
+    stored = _arguments(checkpoint, "the checkpoint")
+    require_same_arguments(description["arguments"], "the discriminator", stored, "the checkpoint")
 
 
-@dataclass
-class StoredDiscriminator:
-    """A file's discriminator under our names, and the `SingingDiscriminator` arguments that it tells."""
+def load_discriminator(path: StrPath, given: nn.Module | None, rebuild: bool) -> nn.Module | None:
+    """`given` with a file's weights, or None if the file holds a generator alone.
 
-    path: Path
-    weights: dict[str, Tensor]
-    arguments: dict[str, Any]
+    With `rebuild`, or with none given, a `SingingDiscriminator` is built as the file describes it. What the
+    file leaves unsaid is then taken from `given`, or is the default.
+    """
+    file, prefix = find_weights(path), "discriminator."
+    contents = deserialize(file)
+    state = {uncompiled(key): value for key, value in contents.get("state_dict", {}).items()}
+    weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    if weights.keys() <= {"unused"}:  # all that a run without a discriminator stores
+        return None
+    if DISCRIMINATOR_KEY not in contents and any(map(_OPENVPI_LAYER.match, weights)):
+        weights = _from_openvpi(with_old_names(weights))
+        arguments = _openvpi_arguments(weights)
+    else:
+        arguments = _arguments(contents, file)
+    if given is None or (rebuild and type(given) is SingingDiscriminator):
+        given = SingingDiscriminator(**getattr(given, "arguments", {}) | arguments)
+    elif type(given) is SingingDiscriminator:
+        _load_shared(given, weights, arguments, file)
+        return given
+    load_checked(given, weights, file)
+    return given
 
-    @classmethod
-    def read(cls, path: StrPath) -> "StoredDiscriminator | None":
-        """The discriminator in a file, or None if it holds a generator alone."""
-        file = find_weights(Path(path).expanduser())
-        contents, prefix = deserialize(file), "discriminator."
-        state = {uncompiled(key): value for key, value in contents.get("state_dict", {}).items()}
-        weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        if DISCRIMINATOR_KEY not in contents and any(map(_OPENVPI_LAYER.match, weights)):
-            weights = _from_openvpi(with_old_names(weights))
-            return cls(file, weights, _openvpi_arguments(weights))
-        is_real = weights.keys() - {"unused"}  # all that a run without a discriminator stores
-        return cls(file, weights, _arguments(contents, file)) if is_real else None
 
-    def build(self, like: nn.Module | None = None) -> nn.Module:
-        """The stored network. What the file leaves unsaid is taken from `like`, or is the default."""
-        if like is None or type(like) is SingingDiscriminator:
-            like = SingingDiscriminator(**getattr(like, "arguments", {}) | self.arguments)
-        load_checked(like, self.weights, self.path)
-        return like
-
-    def load_into(self, discriminator: nn.Module) -> None:
-        """Copy the weights. A kind of sub-discriminator that one side lacks is left out, with a warning."""
-        if type(discriminator) is not SingingDiscriminator:
-            return load_checked(discriminator, self.weights, self.path)
-        ours = [family for family in _FAMILIES if getattr(discriminator, family)]
-        theirs = [family for family in _FAMILIES if _count(self.weights, family)]
-        if not (shared := [family for family in ours if family in theirs]):
-            raise UsageError(f"The discriminator has {ours}, but the one in {self.path} has {theirs}.")
-        compared = {name: discriminator.arguments[name] for name in (*shared, "normalize_input")}
-        _require_agreement(compared, self.arguments, self.path)
-        load_checked(
-            nn.ModuleDict({family: getattr(discriminator, family) for family in shared}),
-            {key: value for key, value in self.weights.items() if key.partition(".")[0] in shared},
-            self.path,
+def _load_shared(network: SingingDiscriminator, weights: dict, arguments: dict, file: Path) -> None:
+    """Copy the weights. A kind of sub-discriminator that one side lacks is left out, with a warning."""
+    ours = [family for family in _FAMILIES if getattr(network, family)]
+    theirs = [family for family in _FAMILIES if _count(weights, family)]
+    if not (shared := [family for family in ours if family in theirs]):
+        raise UsageError(f"The discriminator has {ours}, but the one in {file} has {theirs}.")
+    compared = {name: network.arguments[name] for name in (*shared, "normalize_input")}
+    require_same_arguments(compared, "the discriminator", arguments, file)
+    parts = nn.ModuleDict({family: getattr(network, family) for family in shared})
+    load_checked(parts, {key: weights[key] for key in weights if key.partition(".")[0] in shared}, file)
+    if ours != theirs:
+        warnings.warn(
+            f"The discriminator has {ours} and the one in {file} has {theirs}, so only {shared} "
+            "were loaded. Give no discriminator to get the file's own.",
+            stacklevel=1,
         )
-        if ours != theirs:
-            warnings.warn(
-                f"The discriminator has {ours} and the one in {self.path} has {theirs}, so only {shared} "
-                "were loaded. Give no discriminator to get the file's own.",
-                stacklevel=1,
-            )
 
 
 def _arguments(checkpoint: Mapping[str, Any], where: str | Path) -> dict[str, Any]:
@@ -90,12 +84,6 @@ def _arguments(checkpoint: Mapping[str, Any], where: str | Path) -> dict[str, An
         return dict(_UNRECORDED)
     require_readable(f"The discriminator in {where}", description["format_version"], FORMAT_VERSION)
     return dict(description["arguments"])
-
-
-def _require_agreement(ours: Mapping[str, Any], stored: Mapping[str, Any], where: str | Path) -> None:
-    for name, value in ours.items():
-        if stored.get(name, value) != value:
-            raise UsageError(f"{name} is {value!r} in the discriminator but {stored[name]!r} in {where}.")
 
 
 def _from_openvpi(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -106,18 +94,15 @@ def _from_openvpi(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
             ours[key] = value
             continue
         family, index, layer, name = match.groups()
-        prefix = (
-            f"{'periods' if family == 'mpd' else 'scales'}.{index}.{f'layers.{layer}' if layer else 'score'}"
-        )
+        part = f"layers.{layer}" if layer else "score"
+        prefix = f"{'periods' if family == 'mpd' else 'scales'}.{index}.{part}"
         ours[f"{prefix}.{name}"] = value.squeeze(3) if value.ndim == 4 else value  # theirs are 2-D, one wide
     # Their first scale has spectral norm. Its present weight becomes a length and a direction.
     for prefix in [key.removesuffix("orig") for key in ours if key.endswith(".weight_orig")]:
         weight, left, right = (ours.pop(prefix + name) for name in ("orig", "u", "v"))
         weight = weight / (left @ weight.flatten(1) @ right)
-        ours |= {
-            f"{prefix}v": weight,
-            f"{prefix}g": torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True),
-        }
+        ours[f"{prefix}v"] = weight
+        ours[f"{prefix}g"] = torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
     return ours
 
 

@@ -100,7 +100,7 @@ def _example(spec: MelSpec, frames: int) -> tuple[Tensor, Tensor]:
 
 def _check(model: Any, reference: _FramesFirst) -> None:
     """Compare the two with every random draw replaced by 0, then see that the graph runs with its noise."""
-    quiet, noisy = _session(_without_noise(model)), _session(model)
+    quiet, noisy = (cpu_session(each.SerializeToString()) for each in (_without_noise(model), model))
     for frames in _CHECKED_FRAMES:
         mel, f0 = _example(reference.generator.mel_spec, frames)
         feed = {"mel": mel.numpy(), "f0": f0.numpy()}
@@ -113,9 +113,8 @@ def _check(model: Any, reference: _FramesFirst) -> None:
             raise _refusal(reference, frames, "gives another length than PyTorch, or NaN")
         difference = (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
         if not difference <= TOLERANCE:
-            raise _refusal(
-                reference, frames, f"differs from PyTorch by {difference:.1e}, over {TOLERANCE:.0e}"
-            )
+            fault = f"differs from PyTorch by {difference:.1e}, over {TOLERANCE:.0e}"
+            raise _refusal(reference, frames, fault)
 
 
 def _refusal(reference: _FramesFirst, frames: int, fault: str) -> UsageError:
@@ -123,11 +122,11 @@ def _refusal(reference: _FramesFirst, frames: int, fault: str) -> UsageError:
     return UsageError(f"Nothing was written: at a length of {frames}, this {name}'s ONNX graph {fault}.")
 
 
-def _session(model: Any) -> Any:
+def cpu_session(graph: bytes) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 def _without_noise(model: Any) -> Any:

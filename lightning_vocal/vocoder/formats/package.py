@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.errors import UsageError, import_extra, is_out_of_memory
+from lightning_vocal.vocoder.formats.onnx import cpu_session
 from lightning_vocal.vocoder.formats.openutau import CONFIG, MEL_KEYS, MODEL
 from lightning_vocal.vocoder.generators.base import Generator
 
@@ -39,11 +40,8 @@ class PackagedVocoder(Generator):
             self._path, self._graph = path, _read(root / config.get("model", MODEL))
         except (zipfile.BadZipFile, yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} is not a vocoder for OpenUtau: {error}") from None
-        self._run(
-            self._session(),
-            self.mel_spec(torch.zeros(1, 8 * self.mel_spec.hop_length)),
-            torch.full((1, 8), 220.0),
-        )
+        silence = self.mel_spec(torch.zeros(1, 8 * self.mel_spec.hop_length))
+        self._run(self._session(), silence, torch.full((1, 8), 220.0))
 
     def stream(
         self, read_mel: Callable[[slice], Tensor], f0: Tensor, chunk_frames: int = _PIECE_FRAMES
@@ -65,10 +63,8 @@ class PackagedVocoder(Generator):
 
     def _session(self) -> Any:
         runtime = import_extra("onnxruntime", "onnx")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         runtime.set_seed(int(torch.randint(2**31, ())))  # a session reads it when it is made
-        return self._trying(runtime.InferenceSession, self._graph, options, ["CPUExecutionProvider"])
+        return self._trying(cpu_session, self._graph)
 
     def _run(self, session: Any, mel: Tensor, f0: Tensor) -> Tensor:
         feed = {"mel": mel.mT.float().contiguous().numpy(), "f0": f0.float().numpy()}

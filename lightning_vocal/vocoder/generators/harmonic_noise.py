@@ -31,9 +31,6 @@ class HarmonicNoise(Generator):
         pitch_controllable: Records that the weights were trained to follow an f0 that differs from the mel's.
     """
 
-    pooling: Tensor
-    response: Tensor
-
     def __init__(
         self,
         mel_spec: MelSpec | None = None,
@@ -46,8 +43,8 @@ class HarmonicNoise(Generator):
         super().__init__(mel_spec, channels=channels, layers=layers, bands=bands)
         if pitch_controllable:  # left out otherwise, so that older releases open the export
             self.arguments["pitch_controllable"] = True
-        self.register_buffer("pooling", _pooling(self.mel_spec, bands), persistent=False)
-        self.register_buffer("response", _response(self.mel_spec, bands), persistent=False)
+        self.pooling = nn.Buffer(_pooling(self.mel_spec, bands), persistent=False)
+        self.response = nn.Buffer(_response(self.mel_spec, bands), persistent=False)
         features = 2 * len(_POOL_WIDTHS) + 3
         self.first = nn.Conv2d(features, channels, 3, padding=1)
         self.layers = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(layers))

@@ -1,6 +1,7 @@
 """Filtering a signal until its mel spectrogram is a given one. It has no parameters and is differentiable."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -38,15 +39,6 @@ class MelMatcher(nn.Module):
         overlap: How many frames share a sample.
     """
 
-    hertz: Tensor
-    spread: Tensor
-    filters: Tensor
-    widths: Tensor
-    window: Tensor
-    bins: Tensor
-    offsets: Tensor
-    muted: Tensor
-
     def __init__(self, spec: MelSpec, sparing: bool = False) -> None:
         super().__init__()
         hop, size, nyquist = spec.hop_length, spec.n_fft, spec.sample_rate / 2
@@ -66,18 +58,14 @@ class MelMatcher(nn.Module):
         spread, slope = interpolation(hertz, frequencies), _SPARING_SLOPE if sparing else _TOP_SLOPE
         offsets = filters.sum(1).log() / spec.power + window.norm().log()
         filters = torch.cat([filters, spread[len(bins) :]])
-        buffers = {
-            "hertz": hertz,
-            "spread": spread,
-            "widths": spread.sum(1).clamp(min=1e-3).log(),
-            "filters": F.normalize(filters, p=1).T.contiguous(),
-            "window": window / window.norm(),
-            "bins": torch.cat([bins, bins[-1].expand(len(above))]),
-            "offsets": torch.cat([offsets, offsets[-1] - slope * above]),
-            "muted": -20.0 * (frequencies < sparing * spec.f_min),
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, value, persistent=False)
+        buffer = partial(nn.Buffer, persistent=False)
+        self.hertz, self.spread = buffer(hertz), buffer(spread)
+        self.widths = buffer(spread.sum(1).clamp(min=1e-3).log())
+        self.filters = buffer(F.normalize(filters, p=1).T.contiguous())
+        self.window = buffer(window / window.norm())
+        self.bins = buffer(torch.cat([bins, bins[-1].expand(len(above))]))
+        self.offsets = buffer(torch.cat([offsets, offsets[-1] - slope * above]))
+        self.muted = buffer(-20.0 * (frequencies < sparing * spec.f_min))
 
     def from_mel(self, mel: Tensor) -> Tensor:
         """The levels `(batch, frames, bands)` that a mel states; above its top they are a guess."""
@@ -151,9 +139,8 @@ class MelMatcher(nn.Module):
         return real * scale, imaginary * scale
 
     def _correct(self, spectrum: Spectrum, target: Tensor) -> Tensor:
-        gain = (
-            (target - self.levels(spectrum)).clamp(-_MAX_CUT, _MAX_BOOST) @ self.spread + self.muted
-        ).exp()
+        lacking = (target - self.levels(spectrum)).clamp(-_MAX_CUT, _MAX_BOOST)
+        gain = (lacking @ self.spread + self.muted).exp()
         scaled = torch.view_as_complex(torch.stack([part * gain for part in spectrum], dim=-1))
         return self._overlap_add(torch.fft.irfft(scaled, self.spec.n_fft) * self.window)
 

@@ -63,12 +63,6 @@ class SourceFilter(Generator):
     """
 
     continuous_f0 = True
-    noise: Tensor
-    breath: Tensor
-    reach: Tensor
-    smoothing: Tensor
-    minimum_phase: Tensor
-    dispersion: Tensor
 
     def __init__(
         self,
@@ -91,19 +85,17 @@ class SourceFilter(Generator):
         self.matcher = MelMatcher(self.mel_spec, sparing=version > 1)
         # NumPy promises never to change this stream, so a stored model keeps its sound.
         noise = torch.from_numpy(np.random.RandomState(0).standard_normal(_NOISE_SAMPLES)).float()
-        self.register_buffer("noise", noise, persistent=False)
+        self.noise = nn.Buffer(noise, persistent=False)
         breath = (_BREATH * (1 + (self.matcher.hertz / _BREATH_HERTZ) ** 2)).log().clamp(max=0)
-        self.register_buffer("breath", breath + _MORE_BREATH * (version > 1), persistent=False)
+        self.breath = nn.Buffer(breath + _MORE_BREATH * (version > 1), persistent=False)
         reach = torch.where(self.matcher.hertz > self.mel_spec.f_max, _REACH_ABOVE, _REACH)
-        self.register_buffer("reach", reach, persistent=False)
-        self.register_buffer("smoothing", _smoothing(self.matcher.hertz), persistent=False)
-        self.register_buffer("minimum_phase", _minimum_phase(self.matcher), persistent=False)
+        self.reach = nn.Buffer(reach, persistent=False)
+        self.smoothing = nn.Buffer(_smoothing(self.matcher.hertz), persistent=False)
+        self.minimum_phase = nn.Buffer(_minimum_phase(self.matcher), persistent=False)
 
         turns = torch.fft.rfftfreq(self.mel_spec.n_fft, 1 / self.mel_spec.sample_rate) / _DELAY_RIPPLE_HERTZ
-        dispersion = (
-            _DELAY_SECONDS * _DELAY_RIPPLE_HERTZ * (2 * math.pi * turns).sin() * (turns - 1).clamp(0, 1)
-        )
-        self.register_buffer("dispersion", dispersion, persistent=False)
+        ripple = _DELAY_SECONDS * _DELAY_RIPPLE_HERTZ * (2 * math.pi * turns).sin()
+        self.dispersion = nn.Buffer(ripple * (turns - 1).clamp(0, 1), persistent=False)
 
         self.first = nn.Conv2d(_FEATURES, channels, 3, padding=1)
         self.layers = nn.ModuleList(_Layer(channels, _DILATIONS[i % len(_DILATIONS)]) for i in range(layers))
@@ -171,9 +163,8 @@ class SourceFilter(Generator):
             if self.version > 1:
                 angle = angle + self.dispersion * (_DELAY_PITCH / f0[..., None].clamp(min=_DELAY_PITCH)) ** 2
             spectrum = self._filter(pulses, noise, breath, gain, angle)
-            change = (
-                lift - across * bends[0] - along * bends[1] + distrust * (matcher.levels(spectrum) - given)
-            )
+            mismatch = matcher.levels(spectrum) - given
+            change = lift - across * bends[0] - along * bends[1] + distrust * mismatch
             change = self._held(change[..., None])[..., 0]
             # Whatever its new shape, a frame is as loud as it was given, but for what a blur has cost it.
             loudness = stated + F.leaky_relu(louder.mean(-1, keepdim=True), 0.05).clamp(max=_MAX_LOUDER)

@@ -16,16 +16,12 @@ _PRIOR = 3.0  # untrained, it takes every frame for voiced
 class Voicing(nn.Module):
     """A small network that gives each frame's log odds of being voiced, whatever the level."""
 
-    groups: Tensor
-    hertz: Tensor
-    context_frames = 3
-
     def __init__(self, hertz: Tensor) -> None:
         super().__init__()
         centres = torch.linspace(_LOWEST_HERTZ**0.25, _HIGHEST_HERTZ**0.25, _GROUPS) ** 4
         groups = interpolation(centres, hertz) * (hertz < 1.25 * _HIGHEST_HERTZ)
-        self.register_buffer("groups", F.normalize(groups, p=1).T.contiguous(), persistent=False)
-        self.register_buffer("hertz", hertz, persistent=False)
+        self.groups = nn.Buffer(F.normalize(groups, p=1).T.contiguous(), persistent=False)
+        self.hertz = nn.Buffer(hertz, persistent=False)
         self.first = nn.Conv1d(3 * _GROUPS + 2, _CHANNELS, 3, padding=1)
         self.last = nn.Conv1d(_CHANNELS, 1, 3, padding=1)
         for parameter in self.last.parameters():
