@@ -44,7 +44,8 @@ def write_table(
     columns |= {key: offered[key] for key in tests if key not in columns}
     scored = {key: info for key, info in columns.items() if key not in tests}
     rated = [system for test in tests.values() for system in test.key["systems"]]
-    summary = {"results": [str(each.path) for each in stored]} | _common_clips(stored, scored, rated)
+    summary: dict[str, Any] = {"results": [str(each.path) for each in stored]}
+    summary |= _common_clips(stored, scored, rated)
     for key in ("reference", "semitones", "match_loudness"):
         summary[key] = next(filter(None, (each.summary.get(key) for each in stored)), None)
     rows, notes = _gather_scores(summary["systems"], stored, scored)
@@ -99,9 +100,8 @@ def _common_clips(stored: list[Stored], columns: Mapping[str, ScoreInfo], rated:
     if names and not common:
         raise UsageError(f"{', '.join(systems)} have no clip's name in common.")
     skipped = [entry for each in stored for entry in each.summary["skipped"] if entry["name"] not in common]
-    explained = {
-        entry["name"] for own in (skipped, *(each["skipped"] for each in systems.values())) for entry in own
-    }
+    explained = {entry["name"] for entry in skipped}
+    explained |= {entry["name"] for each in systems.values() for entry in each["skipped"]}
     for system in spellings.values():
         entry, own = systems[system], systems[system]["details"]
         lacking = sorted(set().union(*names) - own.keys() - explained) if own else []

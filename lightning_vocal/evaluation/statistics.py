@@ -88,10 +88,8 @@ def _group_sums(values: list[Sequence[float]], groups: Sequence[Hashable]) -> tu
     numbers: dict[Hashable, int] = {}
     index = [numbers.setdefault(group, len(numbers)) for group in groups]
     weights = np.array([[getattr(value, "weight", 1.0) for value in row] for row in values])
-    totals, weights = (
-        np.stack([np.bincount(index, row) for row in each]) for each in (weights * np.array(values), weights)
-    )
-    return totals, weights
+    totals = np.stack([np.bincount(index, row) for row in weights * np.array(values)])
+    return totals, np.stack([np.bincount(index, row) for row in weights])
 
 
 def _bootstrap(totals: np.ndarray, weights: np.ndarray) -> np.ndarray:

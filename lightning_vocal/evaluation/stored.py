@@ -17,6 +17,7 @@ from lightning_vocal.metrics import ScoreInfo, Weighted
 from lightning_vocal.tables import read_table, read_text
 
 _EMPTY = ("", "-", "–", "—", "na", "n/a", "#n/a", "nan")
+_NUMBER = re.compile(r"[-+−]?[\d.,]+(e.\d+)?", re.IGNORECASE)
 
 
 class Stored(NamedTuple):
@@ -95,14 +96,11 @@ def _outside_columns(file: Path, table: list[dict[str, str]]) -> dict[str, Score
     """The columns that hold numbers. A whole system's figures keep their typed digits, up to three."""
     columns = {}
     for key in dict.fromkeys(key for cells in table for key in cells if key not in ("system", "name", "")):
-        numbers = [
-            cells[key] for cells in table if re.fullmatch(r"[-+−]?[\d.,]+(e.\d+)?", cells.get(key, ""), re.I)
-        ]
+        numbers = [cells[key] for cells in table if _NUMBER.fullmatch(cells.get(key, ""))]
         typed = max((len(re.sub(r"^[^.,]*.?", "", cell)) for cell in numbers), default=0)
         if numbers:
-            columns[key] = (
-                score_info(key) if "name" in table[0] else score_info(key)._replace(digits=min(typed, 3))
-            )
+            info = score_info(key)
+            columns[key] = info if "name" in table[0] else info._replace(digits=min(typed, 3))
         else:
             warnings.warn(f"{file}: the column {key} holds no numbers, and is not used.", stacklevel=1)
     return columns

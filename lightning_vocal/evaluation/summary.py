@@ -48,12 +48,10 @@ def summarize(summary: dict[str, Any], rows: Rows, columns: Mapping[str, ScoreIn
 
     A score's means are over the clips that have it in every system which has it at all.
     """
-    summary = {"format_version": FORMAT_VERSION, "lightning_vocal": version("lightning-vocal")} | summary
+    summary = {"format_version": FORMAT_VERSION, "lightning_vocal": version("lightning-vocal"), **summary}
     systems = summary["systems"]
     details = {name: each for entry in systems.values() for name, each in entry["details"].items()}
-    groups = {
-        name: (each.get("group"), None if each.get("group") else name) for name, each in details.items()
-    }
+    groups = {name: each.get("group") or (name,) for name, each in details.items()}  # or one of its own
     rates = Counter(each["sample_rate"] for each in details.values() if "sample_rate" in each)
     summary |= {"clips": len(details), "groups": len(set(groups.values())), "pairs": []}
     summary |= {"sample_rates": {str(rate): rates[rate] for rate in sorted(rates)}}

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -147,7 +147,8 @@ def _recording_logs(outputs: Outputs) -> Iterator[None]:
 @torch.no_grad()
 def _write_clips(vocoder: SingingVocoder, data: SingingData, outputs: Outputs) -> None:
     vocoder.eval()
-    for batch in islice(data.val_dataloader(), _MAX_CLIPS):
+    batches: Iterable[Any] = data.val_dataloader()
+    for batch in islice(batches, _MAX_CLIPS):
         for clip in vocoder.synthesize(batch):
             assert clip.name is not None and clip.reference is not None
             for kind, audio in {"generated": clip.audio, "reference": clip.reference}.items():
@@ -163,8 +164,9 @@ def _write_audio(outputs: Outputs, path: Path, audio: torch.Tensor) -> None:
 @torch.no_grad()
 def _distance_from_blurred(vocoder: Any, data: SingingData) -> float:
     """`mel_l1` when each mel is averaged over 3 bins and 3 frames, which is where training shows."""
+    batches: Iterable[Any] = data.val_dataloader()
     metric = MelDistance(_MEL_SPEC)
-    for batch in islice(data.val_dataloader(), _MAX_CLIPS):
+    for batch in islice(batches, _MAX_CLIPS):
         blurred = batch | {"mel": F.avg_pool2d(batch["mel"], 3, 1, 1, count_include_pad=False)}
         metric.update(vocoder.synthesize(move_data_to_device(blurred, vocoder.device)))
     return metric.compute()["mel_l1"].item()

@@ -36,9 +36,8 @@ def read_ratings(folder: Path) -> Ratings:
         returned = folder / "ratings"
     key = read_json(folder / KEY_NAME, FORMAT_VERSION)
     answers, unusable, seen = {}, {}, dict[str, str]()
-    for path in sorted(
-        filter(Path.is_file, returned.rglob("[!.]*")), key=lambda path: (len(str(path)), path)
-    ):
+    files = filter(Path.is_file, returned.rglob("[!.]*"))
+    for path in sorted(files, key=lambda path: (len(str(path)), path)):  # a copy's name is the longer one
         name = str(path.relative_to(returned))
         try:
             rater, given = _read_answers(path, key)
@@ -102,11 +101,8 @@ def _mushra_faults(values: dict[str, np.ndarray], clips: int) -> list[str]:
         f"Rated the hidden reference below {_TRANSPARENT}": missed,
         f"Rated the 7 kHz anchor above {_TRANSPARENT}": fooled[:, audible].sum(1),
     }
-    return [
-        " ".join(
-            f"{rule} on {n[rater]} of {clips} clips."
-            for rule, n in rules.items()
-            if n[rater] > _MAX_SHARE * clips
-        )
-        for rater in range(len(reference))
-    ]
+    faults: list[list[str]] = [[] for _ in reference]
+    for rule, counts in rules.items():
+        for rater in np.flatnonzero(counts > _MAX_SHARE * clips):
+            faults[rater].append(f"{rule} on {counts[rater]} of {clips} clips.")
+    return list(map(" ".join, faults))
