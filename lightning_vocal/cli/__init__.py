@@ -53,6 +53,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     with plain_messages(command):
         if function := _COMMANDS[command][0]:
-            run_command(function, argv[1:], [ScoringFlags] if function in (compare, evaluate) else [])
+            run_command(function, argv[1:], ScoringFlags if function in (compare, evaluate) else None)
         else:
             run_trainer(command, argv[1:])

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     import torch
 
 
-def run_command(function: Callable[..., None], argv: Sequence[str], shared: Sequence[Callable]) -> None:
+def run_command(function: Callable[..., None], argv: Sequence[str], shared: Callable | None) -> None:
     """Call `function` with the arguments in `argv`. The flags are its keywords, and those of `shared`."""
-    owners = [function, *shared]
+    owners = [function] if shared is None else [function, shared]
     docs = [docstring_parser.parse(owner.__doc__ or "") for owner in owners]
     helps = {each.arg_name: each.description for doc in docs for each in doc.params}
     parameters = [each for owner in owners for each in signature(owner).parameters.values()]
