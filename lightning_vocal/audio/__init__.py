@@ -20,8 +20,8 @@ from lightning_vocal.audio.io import (
     save_audio,
 )
 from lightning_vocal.audio.mel import MelSpec
-from lightning_vocal.audio.notes import load_notes, score_lyrics
-from lightning_vocal.audio.npz import read_npz
+from lightning_vocal.audio.notes import load_notes, score_lyrics, sequence_notes
+from lightning_vocal.audio.npz import checked_features, read_npz
 from lightning_vocal.audio.periodicity import running
 from lightning_vocal.audio.pitch import track_pitch
 from lightning_vocal.audio.prompts import WithPrompts

@@ -186,6 +186,20 @@ def _read_without_header(path: Path) -> list[Note]:
     )
 
 
+def sequence_notes(note_seq: str, note_dur: str, start: float = 0.0) -> list[Note]:
+    """The sung notes in DiffSinger's lists of names and durations, or a ValueError that says why not."""
+    names, durations, notes = note_seq.split(), note_dur.split(), []
+    if len(names) != len(durations):
+        raise ValueError(f"there are {len(names)} notes and {len(durations)} durations")
+    for name, duration in zip(names, durations, strict=True):
+        note = (start, start := start + _number(duration), _pitch(name))
+        if note[2] and note[0] != note[1]:
+            if fault := _fault([note]):
+                raise ValueError(f"it {fault}")
+            notes.append(note)
+    return notes
+
+
 def _read_ds(path: Path) -> list[Note]:
     """A JSON list of segments, each with its `offset` in seconds, `note_seq` and `note_dur`."""
     text, notes = read_text(path), []
@@ -194,12 +208,8 @@ def _read_ds(path: Path) -> list[Note]:
         for segment in script if isinstance(script, list) else [script]:
             if not isinstance(segment, dict) or not {"note_seq", "note_dur"} <= segment.keys():
                 raise ValueError("each segment needs note_seq and note_dur, as DiffSinger 2 writes them")
-            names, durations = (str(segment[key]).split() for key in ("note_seq", "note_dur"))
-            if len(names) != len(durations):
-                raise ValueError(f"a segment has {len(names)} notes and {len(durations)} durations")
             start = _number(str(segment.get("offset", 0)))
-            for name, duration in zip(names, durations, strict=True):
-                notes.append((start, start := start + _number(duration), _pitch(name)))
+            notes += sequence_notes(str(segment["note_seq"]), str(segment["note_dur"]), start)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a DiffSinger script: {error}.") from None
     return notes

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,15 @@ def read_npz(path: Path, sample_rate: int) -> StoredFeatures:
     for key, pattern in _OTHER_NAMES.items():
         if key not in names and (meant := [name for name in names if re.fullmatch(pattern, name.lower())]):
             raise UsageError(f"{path} has the array `{meant[0]}` and no `{key}`. Rename it, or leave it out.")
+    return StoredFeatures(
+        *checked_features(path, sample_rate, mel, f0, unvoiced), ", ".join(names) or "nothing"
+    )
+
+
+def checked_features(
+    path: Path, sample_rate: int, mel: Tensor | None, f0: Tensor | None, unvoiced: Tensor | None = None
+) -> tuple[Any, Any, Any]:
+    """The mel and f0 of a file without their batch axis, and which frames are voiced. None stays None."""
     voiced = None
     if mel is not None:
         mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
@@ -53,4 +62,4 @@ def read_npz(path: Path, sample_rate: int) -> StoredFeatures:
         if unvoiced is not None and unvoiced.numel() != len(f0):
             raise UsageError(f"{path} has {unvoiced.numel()} frames of uv and {len(f0)} of f0.")
         voiced = f0 > 0 if unvoiced is None else (f0 > 0) & (unvoiced.flatten() == 0)
-    return StoredFeatures(mel, f0, voiced, ", ".join(names) or "nothing")
+    return mel, f0, voiced

@@ -60,7 +60,7 @@ def find_recordings(
             raise FileNotFoundError(f"{given} does not exist.{hint}")
         if source.is_dir():
             recordings = _in_folder(source, suffixes)
-        elif source.suffix.lower() in suffixes:
+        elif source.name.lower().endswith(tuple(suffixes)):
             recordings = [Recording(_name(source, source.parent), source)]
         elif source.suffix.lower() == ".scp" or source.name == "segments":
             recordings, with_ids = [], _in_kaldi_files(source, distinct)
@@ -79,13 +79,13 @@ def find_recordings(
 
 
 def _in_folder(folder: Path, suffixes: Collection[str]) -> list[Recording]:
-    files = list(_walk(folder))
-    left_out = Counter(path.suffix.lower() for path in files if path.suffix.lower() not in suffixes)
+    files = {path: path.name.lower().endswith(tuple(suffixes)) for path in _walk(folder)}
+    left_out = Counter(path.suffix.lower() for path, is_wanted in files.items() if not is_wanted)
     if left_out:
         kinds = ", ".join(f"{count} {kind or 'with no extension'}" for kind, count in left_out.most_common(8))
         message = f"Files in {folder} that are left out as not recordings: {left_out.total()} ({kinds})."
         warnings.warn(message, stacklevel=1)
-    return [Recording(_name(path, folder), path) for path in files if path.suffix.lower() in suffixes]
+    return [Recording(_name(path, folder), path) for path, is_wanted in files.items() if is_wanted]
 
 
 def _in_kaldi_files(source: Path, distinct: bool) -> list[Recording]:

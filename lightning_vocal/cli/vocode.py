@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 from rich.progress import Progress
@@ -12,6 +12,9 @@ from lightning_vocal.cli.arguments import check_flag, check_folder, choose_devic
 from lightning_vocal.cli.messages import Failures
 from lightning_vocal.files import safe_path
 from lightning_vocal.outputs import Outputs
+
+if TYPE_CHECKING:
+    from lightning_vocal.audio import Recording
 
 _MAX_SEMITONES = 24
 
@@ -32,7 +35,7 @@ def vocode(
     mel_base: Literal["e", "10"] | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Resynthesize recordings, or .npz files of `mel` and `f0` (Hz), as OUT/<name>.wav.
+    """Resynthesize recordings, .npz files of `mel` and `f0` (Hz), or DiffSinger's .mel.pt, as OUT/<name>.wav.
 
     Args:
         model: A run's folder, a checkpoint, an export, an openvpi folder, or anyone's .oudep or dsvocoder
@@ -47,10 +50,14 @@ def vocode(
         seed: The seed of the source's noise.
         no_noise: Draw no random numbers for the source's noise and phases.
         mel_layout: The order of an .npz mel's axes. By default, its shape tells.
-        mel_base: The base of an .npz mel's logarithm. By default, the vocoder's own.
+        mel_base: The base of a stored mel's logarithm. By default, the vocoder's own.
         overwrite: Replace this command's earlier output, but never an input or any other file.
     """
     check_folder(out)
+    check_flag(
+        all(path.lower().endswith(".mel.pt") for path in paths if path.lower().endswith(".pt")),
+        "The name of a file of DiffSinger's mels must end in .mel.pt",
+    )
     check_flag(
         abs(semitones) <= _MAX_SEMITONES, f"--semitones must be from -{_MAX_SEMITONES} to {_MAX_SEMITONES}"
     )
@@ -61,12 +68,14 @@ def vocode(
     from lightning_vocal.vocoder import Generator, PackagedVocoder, is_package, load_vocoder, vocode_file
 
     tracking = pitch_options(tracker, f0_range)
-    sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz"))
-    is_npz = [source.path.suffix.lower() == ".npz" for source in sources]
-    check_flag(any(is_npz) or mel_base is None, "--mel-base is for .npz files, and there are none")
+    sources = find_recordings(paths, suffixes=(*AUDIO_SUFFIXES, ".npz", ".mel.pt"))
+    is_mel = [source.path.suffix.lower() in (".npz", ".pt") for source in sources]
     check_flag(
-        not all(is_npz) or (tracker, f0_range) == ("builtin", None),
-        "--tracker and --f0-range are for recordings; an .npz file brings its own f0",
+        any(is_mel) or mel_base is None, "--mel-base is for .npz and .mel.pt files, and there are none"
+    )
+    check_flag(
+        not all(is_mel) or (tracker, f0_range) == ("builtin", None),
+        "--tracker and --f0-range are for recordings; a file of mel brings its own f0",
     )
     if is_package(package := Path(model).expanduser()):
         check_flag(
@@ -77,7 +86,8 @@ def vocode(
     else:
         generator = load_vocoder(model).to(choose_device(device))
     generator.stochastic = not no_noise
-    jobs = [(source, safe_path(out, source.name, ".wav")) for source in sources]
+    taken = {source.name for source in sources}
+    jobs = [(source, safe_path(out, _output_name(source, taken), ".wav")) for source in sources]
     outputs = Outputs(out, "vocode", overwrite=overwrite, inputs=[source.path for source in sources])
     outputs.check(target for _, target in jobs)
 
@@ -103,3 +113,9 @@ def vocode(
     if written := len(jobs) - len(failures):
         print(f"Wrote {written} {'file' if written == 1 else 'files'} to {out}.")
     failures.report(len(jobs))
+
+
+def _output_name(source: "Recording", taken: set[str]) -> str:
+    """song.mel.pt becomes song.wav, as in DiffSinger, unless another input has that name."""
+    short = source.name.removesuffix(".mel")
+    return short if source.path.suffix.lower() == ".pt" and short not in taken else source.name

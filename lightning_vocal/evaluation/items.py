@@ -4,31 +4,32 @@ import os
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from lightning_vocal.audio import AUDIO_SUFFIXES, load_notes, score_lyrics
+from lightning_vocal.audio import AUDIO_SUFFIXES, load_notes, score_lyrics, sequence_notes
 from lightning_vocal.errors import UsageError
 from lightning_vocal.tables import read_table
 
 _COLUMNS = ("name", "lyrics", "language", "notes", "prompt", "group")
+_DIFFSINGERS = {"note_seq", "note_dur", "note_slur", "note_glide", "ph_seq", "ph_dur", "ph_num"}
 
 
 @dataclass(frozen=True)
 class Item:
     lyrics: str | None = None
     language: str | None = None
-    notes: Path | None = None
+    notes: Sequence[Sequence[float]] | None = None
     prompt: Path | None = None
     group: str | None = None
 
 
-def read_items(path: Path, names: Collection[str]) -> dict[str, Item]:
+def read_items(path: Path, names: Collection[str] = ()) -> dict[str, Item]:
     """The table's rows, each under the one of `names` that it means, or else under its own name."""
     if (table := read_table(path, ["name"], prose="lyrics")) is None:
         raise UsageError(f"{path} needs a header with `name`, and any of {', '.join(_COLUMNS[1:])}.")
-    if others := sorted({key for _, row in table for key in row} - set(_COLUMNS)):
+    if others := sorted({key for _, row in table for key in row} - {*_COLUMNS, *_DIFFSINGERS}):
         warnings.warn(
             f"{path}: the columns {', '.join(others)} are not used, only {', '.join(_COLUMNS)}.", stacklevel=1
         )
@@ -46,7 +47,7 @@ def read_items(path: Path, names: Collection[str]) -> dict[str, Item]:
             raise UsageError(f"{path}, line {line} gives {name} a second time, with other values.")
     if not items:
         raise UsageError(f"{path} has no rows under its header.")
-    if items.keys().isdisjoint(names):
+    if names and items.keys().isdisjoint(names):
         raise UsageError(
             f"No name in {path} ({min(items)!r}, ...) is a recording's ({min(names)!r}, ...). A name is the "
             "path within the folder, or the id in a wav.scp."
@@ -66,11 +67,18 @@ def _item(row: dict[str, str], table: Path, line: int) -> Item:
                 f"{table}, line {line}: the {key} file {path} does not exist. The column holds paths, "
                 "from the table's folder."
             )
-    if "notes" in paths:
-        load_notes(paths["notes"])  # a fault should show now, not after an hour of scoring
+    notes = load_notes(paths["notes"]).tolist() if "notes" in paths else _own_notes(row, table, line)
     group = unicodedata.normalize("NFC", row["group"]).casefold() if "group" in row else None
     lyrics = score_lyrics(row["lyrics"], table.parent) if "lyrics" in row else None
-    return Item(lyrics, row.get("language"), paths.get("notes"), paths.get("prompt"), group)
+    return Item(lyrics, row.get("language"), notes, paths.get("prompt"), group)
+
+
+def _own_notes(row: dict[str, str], table: Path, line: int) -> Sequence[Sequence[float]] | None:
+    """The notes in a row of DiffSinger's transcriptions.csv."""
+    try:
+        return sequence_notes(row.get("note_seq", ""), row.get("note_dur", "")) or None
+    except ValueError as error:
+        raise UsageError(f"{table}, line {line}: note_seq and note_dur cannot be read, as {error}.") from None
 
 
 def _plain(name: str) -> str:

@@ -1,7 +1,7 @@
 """Finding each clip's recordings, one from every system, and setting aside what cannot be scored."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from lightning_vocal.audio import (
     Recording,
     find_recordings,
     load_audio,
-    load_notes,
     resample,
 )
 from lightning_vocal.errors import UsageError, explain, is_users_to_mend
@@ -50,7 +49,10 @@ class Skipped(NamedTuple):
 
 def pair_sources(sources: Mapping[Side, str], items: Path | None) -> tuple[list[Pair], list[Skipped]]:
     """Pair folders, lists or wav.scp files by name, or single recordings whatever their names."""
-    found = {side: find_recordings(path, missing_ok=True, distinct=False) for side, path in sources.items()}
+    found = {
+        side: find_recordings(_recordings_in(path, sources.values()), missing_ok=True, distinct=False)
+        for side, path in sources.items()
+    }
     first = next(iter(found))
     if all(Path(path).suffix.lower() in AUDIO_SUFFIXES and Path(path).is_file() for path in sources.values()):
         found = {side: [replace(each[0], name=found[first][0].name)] for side, each in found.items()}
@@ -73,6 +75,15 @@ def pair_sources(sources: Mapping[Side, str], items: Path | None) -> tuple[list[
         else:
             pairs.append(Pair(name, {side: sides[side][0] for side in sources}, rows.get(name, Item())))
     return pairs, skipped
+
+
+def _recordings_in(path: str, all_paths: Iterable[str]) -> str | Path:
+    """`path`, or the `wavs` folder of DiffSinger's raw data set, unless every side has such a folder."""
+    wavs = Path(path, "wavs").expanduser()
+    is_raw = wavs.is_dir() and wavs.with_name("transcriptions.csv").is_file()
+    return (
+        wavs if is_raw and not all(Path(each, "wavs").expanduser().is_dir() for each in all_paths) else path
+    )
 
 
 def _faults(name: str, found: dict[Side, list[Recording]], sources: Mapping[Side, str]) -> list[Skipped]:
@@ -108,7 +119,7 @@ def as_clips(
         prompt = load_audio(item.prompt, rate)[0].to(device) if item.prompt else None
     except (UsageError, OSError) as error:
         return [Skipped(pair.name, "unreadable", explain(error), None)]
-    notes = load_notes(item.notes) if item.notes else None
+    notes = torch.tensor(item.notes, dtype=torch.float64) if item.notes else None
     return {
         side: Clip(waveform, rate, audio.get(None), pair.name, prompt, notes, item.lyrics, item.language)
         for side, waveform in audio.items()

@@ -1,12 +1,14 @@
-"""A generator's input, from a recording or from an `.npz` file."""
+"""A generator's input, from a recording, an `.npz` file or DiffSinger's `.mel.pt`."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_vocal.audio import (
@@ -15,6 +17,7 @@ from lightning_vocal.audio import (
     MelSpec,
     PitchTracker,
     Recording,
+    checked_features,
     fill_unvoiced,
     read_npz,
     stream_pitch,
@@ -25,6 +28,9 @@ from lightning_vocal.vocoder.generators.base import Generator
 MelLayout = Literal["bins-first", "frames-first"]
 MelBase = Literal["e", "10"]
 
+SEGMENTS_SUFFIX = ".mel.pt"
+
+_MAX_OFFSET = 6 * 3600  # seconds
 _NATS = {"e": 1.0, "10": math.log(10)}
 # A natural-log mel of singing dips far below this in its highest bins. A log10 mel has its floor above it.
 _LOG10_LOWEST = -6.05
@@ -37,6 +43,7 @@ class Features(NamedTuple):
     f0: Tensor  # (frames,), as the generator takes it
     voiced: Tensor  # (frames,)
     samples: int
+    start: int = 0  # the sample of the song at which they begin
 
 
 @contextmanager
@@ -55,15 +62,52 @@ def open_recording(
 
 def open_npz(path: Path, generator: Generator, layout: MelLayout | None, base: MelBase | None) -> Features:
     """The `mel`, `f0` and optional `uv` in a file. Without `layout`, the mel's shape tells it."""
-    spec = generator.mel_spec
-    mel, f0, voiced, listing = read_npz(path, spec.sample_rate)
+    mel, f0, voiced, listing = read_npz(path, generator.mel_spec.sample_rate)
     if mel is None or f0 is None or voiced is None:
         raise UsageError(f"{path} must hold `mel` and `f0`, but holds {listing}.")
+    return _given(path, generator, layout, base, mel, f0, voiced)
+
+
+def open_segments(path: Path, generator: Generator, base: MelBase | None) -> list[Features]:
+    """The segments that DiffSinger's `infer.py acoustic --mel` saved, in order. No code in them is run."""
+    rate = generator.mel_spec.sample_rate
+    with path.open("rb") as file:
+        try:
+            stored = [
+                (float(each.get("offset", 0)), each["mel"].float(), each["f0"].float())
+                for each in torch.load(file, map_location="cpu", weights_only=True)
+            ]
+        except Exception:  # a damaged pickle can raise anything
+            stored = []
+    if not stored:
+        raise UsageError(f"{path} must hold a list of segments, each with only its offset, mel and f0.")
+    segments = []
+    for offset, mel, f0 in sorted(stored, key=lambda each: each[0]):
+        if not abs(offset) <= _MAX_OFFSET:
+            raise UsageError(f"{path} has the offset {offset:g}. It must be in seconds, up to {_MAX_OFFSET}.")
+        features = _given(path, generator, "frames-first", base, *checked_features(path, rate, mel, f0))
+        segments.append(features._replace(start=round(offset * rate)))
+    for first, second in pairwise(segments):
+        if second.start + second.samples < first.start + first.samples:
+            raise UsageError(f"{path} has one segment inside another, at {second.start / rate:.2f} s.")
+    return segments
+
+
+def _given(
+    path: Path,
+    generator: Generator,
+    layout: MelLayout | None,
+    base: MelBase | None,
+    mel: Tensor,
+    f0: Tensor,
+    voiced: Tensor,
+) -> Features:
+    spec = generator.mel_spec
     mel = _bins_first(mel, spec.n_mels, len(f0), layout, path)
     if base is None:
         warn_of_wrong_scale(mel, spec, str(path), "Pass --mel-base 10 or --mel-base e to say which it is.")
     else:
-        mel *= _NATS[base] / _NATS[str(spec.log_base)]
+        mel = mel * (_NATS[base] / _NATS[str(spec.log_base)])
     f0 = f0 if generator.continuous_f0 else f0 * voiced
     return Features(lambda frames: mel[:, frames], f0, voiced, len(f0) * spec.hop_length)
 

@@ -10,7 +10,7 @@ from lightning_vocal.evaluation.items import Item, read_items
 NAMES = ["alto/Take 1", "007", "歌"]
 EXPECTED = {
     "alto/Take 1": Item("la, la", "en", group="a"),
-    "007": Item(notes=Path("scores/n.csv"), group="a"),
+    "007": Item(notes=[[0, 1, 60]], group="a"),
     "歌": Item("你好", "zh", group="b"),
 }
 CLEAN = 'name,lyrics,language,notes,group\nalto/Take 1,"la, la",en,,a\n007,,,scores/n.csv,a\n歌,你好,zh,,b\n'

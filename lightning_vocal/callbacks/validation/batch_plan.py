@@ -122,7 +122,8 @@ def make_plan(loader: object, ranks: Ranks, split: bool) -> BatchPlan | None:
     if _length(sampler) is None:  # it may never end
         return None
     own = [list(indices) if collated else [indices] for indices in _twin(sampler)]
-    lengths, shards = zip(*ranks.share((_length(loader.dataset), [b for b in own if b])), strict=True)
+    shared = ranks.share((_length(loader.dataset), [batch for batch in own if batch], len(own)))
+    lengths, shards, steps = zip(*shared, strict=True)
 
     split = split or isinstance(getattr(sampler, "sampler", sampler), DistributedSampler)
     # Ranks that have each been given their own dataset all read 0, 1, 2, ... and mean other items by them.
@@ -132,7 +133,7 @@ def make_plan(loader: object, ranks: Ranks, split: bool) -> BatchPlan | None:
     if ranks.replicas > 1 and (len(set(lengths)) > 1 or (same_indices and not split)):
         return None
     batches = _whole_set(shards, sampler.batch_size if type(sampler) is BatchSampler else None)
-    return BatchPlan(batches, ranks, collated, not all(shards))
+    return BatchPlan(batches, ranks, collated, not all(steps))  # an empty batch is still a step
 
 
 def _twin(sampler: Any) -> Any:
