@@ -100,9 +100,12 @@ def train_both_ways(folder):
     for name, task in ("theirs", {}), ("ours", TASK):
         for steps in 3, 6:
             train(f"{name}{ranks}", max_updates=steps, **task)
-        train(f"{name}{ranks}_one_batch", max_updates=3, max_val_batch_size=3, **task)
-    at_start = {"lightning_vocal": {"at_start": True, "output_dir": f"clips{ranks}", "on_error": "raise"}}
-    train(f"start{ranks}", max_updates=1, **TASK, **at_start)
+        section = {"at_start": True, "audio_samples": 1, "logged_samples": 0, "metrics": []}
+        train(
+            f"{name}{ranks}_one_batch", max_updates=3, max_val_batch_size=3, lightning_vocal=section, **task
+        )
+    section = {"at_start": True, "output_dir": f"clips{ranks}", "logged_samples": 0, "on_error": "raise"}
+    train(f"start{ranks}", max_updates=1, lightning_vocal=section, **TASK)
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +138,8 @@ def test_its_own_curves_and_checkpoints_are_those_of_a_run_without_us(project, r
     """With one batch, the second rank has nothing to validate on. The other runs were resumed."""
     theirs, ours = curves(project, f"theirs{run}"), curves(project, f"ours{run}")
     assert {"training/mel_loss", "validation/total_loss"} <= theirs.keys()
+    if "one_batch" in run:
+        del ours["validation/total_loss"][1]  # `at_start` asked for one more validation
     assert {tag: ours[tag] for tag in theirs} == theirs
     files = [sorted((project / "checkpoints" / (name + run)).glob("*.ckpt")) for name in ("theirs", "ours")]
     assert files[0] and [path.name for path in files[0]] == [path.name for path in files[1]]
@@ -145,10 +150,13 @@ def test_its_own_curves_and_checkpoints_are_those_of_a_run_without_us(project, r
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_one_line_gives_losses_and_scores_once_at_each_of_its_validations(project, ranks):
+    """After the resume it skips one. Only under its own Lightning is that a repeat, and not step 6."""
     ours = curves(project, f"ours{ranks}")
+    steps = [step for step, _ in ours["validation/total_loss"] if step]
+    assert steps in ([3], [3, 6]) and [step for step, _ in ours["training/mel_loss"]] == list(range(6))
     for key in ("loss/total", "loss/mel_loss", "loss/aux_mel_loss", "pitch_accuracy", "mcd", "score_pitch"):
-        assert [step for step, _ in ours[f"val/{key}"]] == [3, 6]
-    assert ours["val/audio/clips"] == [(3, 3), (6, 3)] and ours["val/audio/failed"] == [(3, 0), (6, 0)]
+        assert [step for step, _ in ours[f"val/{key}"]] == steps
+    assert (ours["val/audio/clips"][-1][1], ours["val/audio/failed"][-1][1]) == (3, 0)
 
 
 def test_the_same_weights_get_the_same_numbers_on_one_and_two_ranks(project):
@@ -158,22 +166,9 @@ def test_the_same_weights_get_the_same_numbers_on_one_and_two_ranks(project):
 
 
 def test_our_losses_do_not_count_a_batchs_padding(project):
-    alone, padded = curves(project, "ours1"), curves(project, "ours1_one_batch")
-    assert padded["validation/total_loss"][-1][1] != pytest.approx(alone["validation/total_loss"][1][1])
-    at_start = curves(project, "start1")["val/loss/total"][0][1]
-    assert run_ranks(loss_in_one_batch, 1, project) == [pytest.approx(at_start, rel=1e-6)]
-
-
-def loss_in_one_batch(folder):
-    enter(folder)
-    train(
-        "padded",
-        max_updates=1,
-        max_val_batch_size=3,
-        lightning_vocal={"at_start": True, "audio_samples": 0},
-        **TASK,
-    )
-    return curves(folder, "padded")["val/loss/total"][0][1]
+    alone, padded = curves(project, "start1"), curves(project, "ours1_one_batch")
+    assert padded["validation/total_loss"][1][1] != pytest.approx(alone["validation/total_loss"][1][1])
+    assert padded["val/loss/total"][0][1] == pytest.approx(alone["val/loss/total"][0][1], rel=1e-6)
 
 
 def test_each_clip_has_its_own_name_length_recording_and_notes(project):
@@ -201,7 +196,11 @@ def configure(folder):
     enter(folder)
     quick = {"max_updates": 3, **TASK}
     train("mute", val_with_vocoder=False, vocoder_ckpt="none", **quick)
-    section = {"audio_samples": 2, "metrics": [{"class_path": "lightning_vocal.metrics.MelDistance"}]}
+    section = {
+        "audio_samples": 2,
+        "logged_samples": 0,
+        "metrics": [{"class_path": "lightning_vocal.metrics.MelDistance"}],
+    }
     moved = [dataset | {"raw_data_dir": "gone"} for dataset in CONFIG["datasets"]]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     command, arguments = sys.argv[1:2], sys.argv[2:]
     if command == ["mels"]:
         with plain_messages("mels"):
-            run_command(mels, arguments)
+            run_command(mels, arguments, None)
     elif command == ["run"] and arguments:
         sys.argv = arguments
         runpy.run_path(arguments[0], run_name="__main__")
