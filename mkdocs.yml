@@ -29,6 +29,7 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/vocoder.md
+      - tutorials/diffsinger.md
       - tutorials/validation.md
       - tutorials/existing.md
       - tutorials/gan.md
@@ -38,6 +39,7 @@ nav:
       - gan.md
       - recipes.md
       - espnet.md
+      - diffsinger.md
       - strategies.md
   - The vocoder:
       - vocoder.md

@@ -71,6 +71,7 @@ def enter(folder):
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.current_process().name = "MainProcess"  # or it would not save its config
 
 
 def script(*argv):
@@ -81,7 +82,11 @@ def script(*argv):
         mock.patch("sys.argv", list(argv)),
         mock.patch("numpy.random.default_rng", partial(np.random.default_rng, 0)),
     ):
-        run(argv[0], run_name="__main__")
+        try:
+            run(argv[0], run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise
 
 
 def train(exp, **changes):
@@ -138,8 +143,8 @@ def test_its_own_curves_and_checkpoints_are_those_of_a_run_without_us(project, r
     """With one batch, the second rank has nothing to validate on. The other runs were resumed."""
     theirs, ours = curves(project, f"theirs{run}"), curves(project, f"ours{run}")
     assert {"training/mel_loss", "validation/total_loss"} <= theirs.keys()
-    if "one_batch" in run:
-        del ours["validation/total_loss"][1]  # `at_start` asked for one more validation
+    for tag in (tag for tag in theirs if tag.startswith("validation/") and "one_batch" in run):
+        del ours[tag][1]  # `at_start` asked for one more validation
     assert {tag: ours[tag] for tag in theirs} == theirs
     files = [sorted((project / "checkpoints" / (name + run)).glob("*.ckpt")) for name in ("theirs", "ours")]
     assert files[0] and [path.name for path in files[0]] == [path.name for path in files[1]]
@@ -248,7 +253,7 @@ def test_its_inference_with_our_vocoder_sings_as_vocode_does_from_its_mels(sung)
     main(["vocode", str(sung / "light.safetensors"), str(sung / "song.mel.pt"), "--out", "out"])
     theirs, ours = load_audio(sung / "song.wav")[0], load_audio("out/song.wav")[0]
     assert len(ours) == len(theirs) and not ours[:22050].any()
-    assert ours.std() == pytest.approx(theirs.std(), rel=0.1)  # their noise differs
+    assert float(theirs.std()) == pytest.approx(float(ours.clamp(-1, 1).std()), rel=0.1)  # the noise differs
 
 
 def test_the_predicted_mels_are_what_features_takes(sung):
@@ -281,6 +286,8 @@ def use_vocoders(folder):
         config.hparams["mel_base"] = theirs
         audio = (vocoder := load(log_base=ours)).spec2wav(mel[0].T.numpy(), f0=f0[0].numpy())
         np.testing.assert_allclose(audio, vocoder.generator.vocode(mel * scale, f0)[0, 0], atol=1e-6)
+    config.hparams["vocoder_ckpt"] = "light.safetensors"
+    assert vocoder_of().spec2wav_torch(mel.mT + 1, f0=f0).abs().max() == 1
     for mel, message in (
         ({"f_max": 8000}, "has f_max 8000, but DiffSinger's fmax is 16000"),
         ({"mel_scale": "htk"}, "has mel_scale 'htk', but DiffSinger's mel_scale is 'slaney'"),

@@ -60,7 +60,8 @@ class Vocoder(BaseVocoder):
 
     def spec2wav_torch(self, mel: Tensor, f0: Tensor) -> Tensor:
         """Map `(1, frames, bins)` and `(1, frames)` in Hz to `(samples,)`."""
-        return self.generator.vocode(mel.mT * self._scale, f0).flatten()
+        audio = self.generator.vocode(mel.mT * self._scale, f0).flatten()
+        return audio.clamp(-1, 1)  # DiffSinger saves 16-bit samples, and lets larger ones wrap around
 
     def spec2wav(self, mel: np.ndarray, f0: np.ndarray) -> np.ndarray:
         """Map `(frames, bins)` and `(frames,)` in Hz to `(samples,)`."""
