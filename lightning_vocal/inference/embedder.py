@@ -9,27 +9,16 @@ from torch import Tensor
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.inference.embedder_weights import BLOCKS, SIZE, load_embedder
-from lightning_vocal.inference.fbank import BINS, FRAME_SIZE, FRAME_STEP, log_mel, mel_filters
+from lightning_vocal.inference.fbank import BINS, FRAME_SIZE, FRAME_STEP, filter_bank, mel_filters
 from lightning_vocal.inference.model import Model
 from lightning_vocal.inference.precision import float32_precision
 from lightning_vocal.inference.runner import plan
 from lightning_vocal.inference.threads import spread
-from lightning_vocal.inference.windows import (
-    MAX_SAMPLES,
-    WINDOW_SAMPLES,
-    check_float,
-    check_length,
-    count_windows,
-    step_samples,
-    stretch,
-)
-from lightning_vocal.kernels import PackedConv2d, WinogradConv2d, can_pack, conv2d, stats_pool
+from lightning_vocal.inference.windows import MAX_SAMPLES, check_float, check_length, sliding_windows
+from lightning_vocal.kernels import PackedConv2d, can_pack, conv2d, stats_pool
 
 EMBEDDER_SOURCE = "pyannote/wespeaker-voxceleb-resnet34-LM"
 
-_WINDOW_FRAMES = (WINDOW_SAMPLES - FRAME_SIZE) // FRAME_STEP + 1
-_SHARING_WINDOWS = 256  # how many windows of a recording take their frames from one filter bank
-_WINOGRAD_CHANNELS = 128  # with fewer, its transforms cost more than they save
 _STRIDES = {name: stride for name, _, _, stride in BLOCKS}
 
 
@@ -42,7 +31,7 @@ class Embedder(Model):
 
     _MATHS = ("fp32", "tf32", "fp16", "bf16")
     _CLASSES = (1, 2, 4, 8, 16, 32)
-    _TIMED_SHAPE = (8, _WINDOW_FRAMES, BINS)
+    _TIMED_SHAPE = (8, 998, BINS)
 
     @classmethod
     def from_pretrained(
@@ -70,10 +59,10 @@ class Embedder(Model):
         check_float("windows", windows, "batch", "samples")
         check_length(windows.shape[1], FRAME_SIZE, MAX_SAMPLES, "samples")
         frames = (windows.shape[1] - FRAME_SIZE) // FRAME_STEP + 1
-        with self._running():
+        with self._running(), float32_precision(self.device, tf32=False):
             out = torch.empty(len(windows), frames, BINS, dtype=torch.float32, device=self.device)
             for rows, _ in plan(len(windows), self._CLASSES):
-                out[rows] = _centre(self._log_mel(windows[rows]))
+                out[rows] = filter_bank(windows[rows].to(self.device, torch.float32), self._layers["mel"])
             return out
 
     def __call__(self, fbank: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -97,25 +86,14 @@ class Embedder(Model):
             return out[:, 0] if masks is None else out
 
     def slide(self, audio: Tensor, masks: Tensor | None = None, step_seconds: float = 1.0) -> Tensor:
-        """Embed the windows of `Segmenter.slide`, computing the frames that they share only once.
+        """Embed the windows of `Segmenter.slide`.
 
         `(samples,)` and `(windows, speakers, any length)` to `(windows, speakers, 256)`.
         """
-        check_float("audio", audio, "samples")
-        step = step_samples(step_seconds)
-        count = count_windows(len(audio), step)
-        _check_masks(masks, count)
-        results = []
-        with self._running():
-            for rows, _ in plan(count, [_SHARING_WINDOWS]):
-                frames = self._log_mel(stretch(audio, rows, step, self.device))
-                fbank = _centre(frames.unfold(0, _WINDOW_FRAMES, step // FRAME_STEP).mT)
-                results.append(self(fbank, None if masks is None else masks[rows]))
-            return torch.cat(results)
-
-    def _log_mel(self, audio: Tensor) -> Tensor:
-        with float32_precision(self.device, tf32=False):
-            return log_mel(audio.to(self.device, torch.float32), self._layers["mel"])
+        windows = sliding_windows(audio, step_seconds, self.device)
+        _check_masks(masks, len(windows))
+        batches = (rows for rows, _ in plan(len(windows), self._CLASSES))
+        return torch.cat([self(self.fbank(windows[i]), None if masks is None else masks[i]) for i in batches])
 
     def _run(self, fbank: Tensor, masks: Tensor) -> Tensor:
         if not self._on_threads:
@@ -168,14 +146,11 @@ class Embedder(Model):
             "linear": self._layer(linear, w["linear.bias"], torch.float32),
         }
 
-    def _prepare_conv(self, name: str) -> PackedConv2d | WinogradConv2d | tuple[Tensor, Tensor]:
+    def _prepare_conv(self, name: str) -> PackedConv2d | tuple[Tensor, Tensor]:
         w, dtype = self._weights.tensors, self._dtype_of(name)
         weight, bias = self._layer(w[f"{name}.weight"].permute(0, 3, 2, 1), w[f"{name}.bias"], dtype)
-        if not (self._on_threads and can_pack(dtype)):
-            return weight, bias
-        if dtype == torch.float32 and len(weight) == weight.shape[3] >= _WINOGRAD_CHANNELS:
-            return WinogradConv2d(weight, bias)
-        return PackedConv2d(weight, bias, _stride_of(name))
+        is_packed = self._on_threads and can_pack(dtype)
+        return PackedConv2d(weight, bias, _stride_of(name)) if is_packed else (weight, bias)
 
     def _probe(self) -> Tensor:
         fbank = torch.randn(1, 100, BINS, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -185,10 +160,6 @@ class Embedder(Model):
 def _stride_of(layer: str) -> int:
     block, _, part = layer.rpartition(".")
     return 1 if part == "conv2" else _STRIDES.get(block, 1)
-
-
-def _centre(fbank: Tensor) -> Tensor:
-    return fbank - fbank.mean(1, keepdim=True)
 
 
 def _check_masks(masks: Tensor | None, windows: int) -> None:

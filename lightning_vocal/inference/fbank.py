@@ -20,12 +20,13 @@ def mel_filters() -> Tensor:
     return (1 - (mels[:, None] - centres).abs() / width).clamp_min(0).float()
 
 
-def log_mel(audio: Tensor, filters: Tensor) -> Tensor:
-    """`(..., samples)` to `(..., frames, 80)`, before the mean over time is removed."""
+def filter_bank(audio: Tensor, filters: Tensor) -> Tensor:
+    """`(..., samples)` to `(..., frames, 80)`, less the mean over time."""
     frames = (audio * 32768).unfold(-1, FRAME_SIZE, FRAME_STEP)
     frames = frames - frames.mean(-1, keepdim=True)
     frames = frames - 0.97 * torch.cat([frames[..., :1], frames[..., :-1]], -1)
     frames *= torch.hamming_window(FRAME_SIZE, periodic=False, dtype=audio.dtype, device=audio.device)
     spectrum = torch.fft.rfft(frames, _FFT_SIZE)
     power = spectrum.real.square() + spectrum.imag.square()
-    return (power @ filters).clamp_min(torch.finfo(torch.float32).eps).log()
+    log_mel = (power @ filters).clamp_min(torch.finfo(torch.float32).eps).log()
+    return log_mel - log_mel.mean(-2, keepdim=True)

@@ -147,10 +147,10 @@ class Model:
         return self.device.type == "cpu" and self.backend == "torch"
 
     def _op(self, op: Op, slot: str, *args: Any, exact: bool = False, **options: Any) -> Tensor:
-        """Run `op`. A kernel's result goes to the workspace's `slot`. `exact` forbids TF32."""
+        """Run `op`. A kernel's result goes to the runner's `slot`. `exact` forbids TF32."""
         tf32 = self._tf32 and not exact
         if self.backend == "triton":
-            return op.kernel(*args, **options, new=partial(self._runner.workspace.take, slot), tf32=tf32)
+            return op.kernel(*args, **options, new=partial(self._runner.take, slot), tf32=tf32)
         with float32_precision(self.device, tf32):
             return op.reference(*args, **options)
 

@@ -16,13 +16,9 @@ def own_math(device: torch.device, tf32: bool) -> Iterator[None]:
     Inference mode is off, so that buffers made during one call can be written during the next, and
     results are ordinary tensors.
     """
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(float32_precision(device, tf32))
+    current = torch.cuda.device(device if device.type == "cuda" else -1)  # -1 changes nothing
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, current, float32_precision(device, tf32):
         yield
 
 

@@ -1,30 +1,23 @@
 """Running a network over any number of windows, in a few batch classes and replayed CUDA graphs."""
 
 import gc
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from math import prod
 
 import torch
 from torch import Tensor
 
-from lightning_vocal.inference.workspace import Workspace
-
 MAX_GRAPHS = 16
+
+_Graph = tuple["torch.cuda.CUDAGraph", Tensor]  # and its output
 
 
 def plan(count: int, classes: Sequence[int]) -> list[tuple[slice, int]]:
     """Cut `count` windows into batches, each with the smallest of the ascending `classes` that holds it."""
     batches = [slice(start, min(start + classes[-1], count)) for start in range(0, count, classes[-1])]
     return [(rows, next(size for size in classes if size >= rows.stop - rows.start)) for rows in batches]
-
-
-class _Graph(NamedTuple):
-    graph: "torch.cuda.CUDAGraph"
-    inputs: list[Tensor]
-    output: Tensor
 
 
 class Runner:
@@ -35,79 +28,67 @@ class Runner:
     """
 
     def __init__(self, device: torch.device, classes: Sequence[int], cuda_graph: bool) -> None:
-        self.workspace = Workspace(device)
         self._device = device
         self._classes = classes
         self._use_graphs = cuda_graph and device.type == "cuda"
-        self._graphs: OrderedDict[tuple[tuple[int, ...], ...], _Graph] = OrderedDict()
+        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
+        self._slots: dict[str, Tensor] = {}
 
     @property
     def retained_bytes(self) -> int:
-        """The workspace, and the pool in which PyTorch's own operations allocate under the graphs."""
+        """The slots, and the pool in which PyTorch's own operations allocate under the graphs."""
         pool = self._pool()
         segments = torch.cuda.memory_snapshot() if pool else []
-        return self.workspace.nbytes + sum(s["total_size"] for s in segments if s["segment_pool_id"] == pool)
+        pooled = sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] == pool)
+        return pooled + sum(map(len, self._slots.values()))
+
+    def take(self, slot: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An uninitialized tensor in `slot`, valid until that is next written.
+
+        Each slot is as large as the largest tensor ever asked of it, so all batches share the same memory.
+        """
+        size = prod(shape) * dtype.itemsize
+        if slot not in self._slots or size > len(self._slots[slot]):
+            self._graphs.clear()  # they point into the old memory
+            self._slots.pop(slot, None)  # first, so that the two need not exist together
+            self._slots[slot] = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return self._slots[slot][:size].view(dtype).view(shape)
 
     def run(self, network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`network(*inputs)` in memory of its own. The inputs may be views, and on any device."""
-        step = self._replay if self._use_graphs else self._call
-        batches = plan(len(inputs[0]), self._classes)
-        return torch.cat([step(network, [x[rows] for x in inputs], size) for rows, size in batches])
+        results = []
+        for rows, size in plan(len(inputs[0]), self._classes):
+            count, static = rows.stop - rows.start, []
+            for i, x in enumerate(inputs):
+                shape = size if self._use_graphs else count, *x.shape[1:]
+                static.append(self.take(f"input {i}", shape, torch.float32))
+                static[i][:count], static[i][count:] = x[rows], 0
+            output = self._replay(network, static) if self._use_graphs else network(*static)
+            results.append(output[:count].clone())
+        return torch.cat(results)
 
-    def _call(self, network: Callable[..., Tensor], inputs: list[Tensor], size: int) -> Tensor:
-        result = network(*self._stage(inputs, len(inputs[0]))).clone()
-        self._make_room()
-        return result
-
-    def _replay(self, network: Callable[..., Tensor], inputs: list[Tensor], size: int) -> Tensor:
-        key = tuple((size, *x.shape[1:]) for x in inputs)
-        if key not in self._graphs:
-            captured = self._capture(network, inputs, size)
-            self._graphs[key] = captured
-            if len(self._graphs) > MAX_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        graph, static, output = self._graphs[key]
-        _fill(static, inputs)
+    def _replay(self, network: Callable[..., Tensor], static: list[Tensor]) -> Tensor:
+        key = tuple(x.shape for x in static)
+        graph, output = self._graphs[key] = self._graphs.pop(key, None) or self._capture(network, static)
+        if len(self._graphs) > MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]  # the least recently used
         graph.replay()
-        return output[: len(inputs[0])].clone()
+        return output
 
-    def _capture(self, network: Callable[..., Tensor], inputs: list[Tensor], size: int) -> _Graph:
-        network(*self._stage(inputs, size))  # compiles the kernels, and sizes the workspace
-        self._make_room()
-        static = self._stage(inputs, size)
+    def _capture(self, network: Callable[..., Tensor], static: list[Tensor]) -> _Graph:
+        network(*static)  # compiles the kernels, and sizes the slots
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which empties the allocator's cache under the training that surrounds us.
         # "thread_local" lets a data loader's thread go on pinning memory meanwhile.
         with torch.cuda.stream(_capture_stream(self._device)), _no_collection():
             graph.capture_begin(self._pool(), capture_error_mode="thread_local")
             try:
-                output = network(*static)
+                return graph, network(*static)
             finally:
                 graph.capture_end()
-        return _Graph(graph, static, output)
-
-    def _stage(self, inputs: list[Tensor], size: int) -> list[Tensor]:
-        static = [
-            self.workspace.take(f"input {i}", (size, *x.shape[1:]), torch.float32)
-            for i, x in enumerate(inputs)
-        ]
-        _fill(static, inputs)
-        return static
-
-    def _make_room(self) -> None:
-        if self.workspace.outgrown:
-            self._graphs.clear()  # they point into the old block
-            self.workspace.settle()
 
     def _pool(self) -> "torch.cuda._POOL_HANDLE | None":
-        return next((entry.graph.pool() for entry in self._graphs.values()), None)
-
-
-def _fill(static: list[Tensor], inputs: list[Tensor]) -> None:
-    for buffer, x in zip(static, inputs, strict=True):
-        buffer[: len(x)] = x
-        buffer[len(x) :] = 0
+        return next((graph.pool() for graph, _ in self._graphs.values()), None)
 
 
 @cache

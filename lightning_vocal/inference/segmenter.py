@@ -28,12 +28,11 @@ from lightning_vocal.inference.windows import (
     check_float,
     check_length,
     check_recording,
-    count_windows,
+    sliding_windows,
     step_samples,
-    stretch,
     window_starts,
 )
-from lightning_vocal.kernels import EPSILON, classify, conv2d, conv_pool, convolve, instance_norm, pool
+from lightning_vocal.kernels import EPSILON, conv2d, conv_pool, convolve, instance_norm, pool
 from lightning_vocal.kernels import lstm as recurrence
 
 SEGMENTER_SOURCE = "onnx-community/pyannote-segmentation-3.0"
@@ -154,16 +153,11 @@ class Segmenter(Model):
 
         The last is padded with zeros, among which the model misses a voice. To find singing, use `activity`.
         """
-        check_float("audio", audio, "samples")
-        step = step_samples(step_seconds)
-        count = count_windows(len(audio), step)
-        part = partial(stretch, audio, step=step, device=self.device)
+        windows = sliding_windows(audio, step_seconds, self.device)
+        if not self._on_threads:
+            return self(windows)
         with self._running():
-            if self._on_threads:
-                return self._spread(count, lambda rows: self._shared_sinc(part(rows), step))
-            return torch.cat(
-                [self(part(rows).unfold(0, WINDOW_SAMPLES, step)) for rows, _ in plan(count, self._CLASSES)]
-            )
+            return self._spread(len(windows), lambda rows: self._shared_sinc(windows[rows]))
 
     def intermediates(self, windows: Tensor) -> dict[str, Tensor]:
         """Every stage's output, `(batch, steps, channels)`, in order and for a few windows.
@@ -199,9 +193,10 @@ class Segmenter(Model):
             hop=3 * stride,
         )
 
-    def _shared_sinc(self, audio: Tensor, step: int) -> Iterator[Tensor]:
+    def _shared_sinc(self, windows: Tensor) -> Iterator[Tensor]:
         """`_sinc` of each window from one convolution: a window's norm only scales and shifts its part."""
-        weight, bias = self._layers["sinc"]
+        (weight, bias), step = self._layers["sinc"], windows.stride(0)
+        audio = windows.as_strided([(len(windows) - 1) * step + WINDOW_SAMPLES], [1])
         filtered, gain = convolve(audio[None, :, None], weight, None, _SINC_STRIDE), weight.sum((1, 2))
         positions = (WINDOW_SAMPLES - weight.shape[1]) // _SINC_STRIDE + 1
         for index, window in enumerate(audio.unfold(0, WINDOW_SAMPLES, step)):
@@ -234,7 +229,9 @@ class Segmenter(Model):
             weight, bias = self._layers[f"linear.{i}"]
             x = self._op(conv2d, slot, x[:, None], weight, bias, slope=_SLOPE, dtype=dtype)[:, 0]
             keep(f"linear.{i}", x)
-        return self._op(classify, "wide", x, *self._layers["classifier"], exact=True)
+        weight, bias = self._layers["classifier"]
+        logits = self._op(conv2d, "wide", x[:, None], weight[:, None, None], bias, slope=1.0, exact=True)
+        return logits[:, 0].log_softmax(-1)
 
     def _persistent_lstm(
         self, x: Tensor, input_weight: Tensor, bias: Tensor, hidden_weight: Tensor

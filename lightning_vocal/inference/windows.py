@@ -10,13 +10,12 @@ from lightning_vocal.errors import UsageError
 
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 160_000
-FRAME_STEP = (
-    270  # the Segmenter's frame i is computed from the FRAME_SIZE samples that start at i * FRAME_STEP
-)
+# The Segmenter's frame i is computed from the FRAME_SIZE samples that start at i * FRAME_STEP.
+FRAME_STEP = 270
 FRAME_SIZE = 991
 FRAME_SECONDS = FRAME_STEP / SAMPLE_RATE
 MAX_SAMPLES = 60 * SAMPLE_RATE  # of a window given directly; it keeps every offset in a kernel within 32 bits
-_GRID = 160  # both models' first stages advance by divisors of it, so windows on it can share them
+_GRID = 160  # the sinc filters advance by a divisor of it, so windows on it can share them
 
 
 def step_samples(step_seconds: float) -> int:
@@ -26,9 +25,12 @@ def step_samples(step_seconds: float) -> int:
     return round(steps) * _GRID
 
 
-def count_windows(samples: int, step: int) -> int:
-    """The fewest windows that cover every sample, and at least one."""
-    return 1 + max(0, math.ceil((samples - WINDOW_SAMPLES) / step))
+def sliding_windows(audio: Tensor, step_seconds: float, device: torch.device) -> Tensor:
+    """The fewest windows that cover every sample, and at least one: a view of a float32 copy on `device`."""
+    check_float("audio", audio, "samples")
+    step, beyond = step_samples(step_seconds), len(audio) - WINDOW_SAMPLES
+    padded = F.pad(audio.detach().to(device, torch.float32), (0, max(-beyond, -beyond % step)))
+    return padded.unfold(0, WINDOW_SAMPLES, step)
 
 
 def window_starts(samples: int, step: int) -> list[int]:
@@ -38,13 +40,6 @@ def window_starts(samples: int, step: int) -> list[int]:
     """
     last = max(0, samples - WINDOW_SAMPLES)
     return [*range(0, last, step), last]
-
-
-def stretch(audio: Tensor, windows: slice, step: int, device: torch.device) -> Tensor:
-    """The samples under consecutive `windows`, in float32 on `device`, with zeros past the end."""
-    start, stop = windows.start * step, (windows.stop - 1) * step + WINDOW_SAMPLES
-    part = audio[start:stop].to(device, torch.float32)
-    return F.pad(part, (0, stop - start - len(part)))
 
 
 def check_float(name: str, x: Tensor, *axes: str) -> None:

@@ -5,11 +5,9 @@ operands are, and are taken in an order that depends on neither the batch nor th
 """
 
 from lightning_vocal.kernels.launch import INSTALLED, INTERPRETED, Op
-from lightning_vocal.kernels.ops.classify import classify
 from lightning_vocal.kernels.ops.conv2d import conv2d
 from lightning_vocal.kernels.ops.conv_pool import conv_pool, convolve, pool
 from lightning_vocal.kernels.ops.instance_norm import EPSILON, instance_norm
 from lightning_vocal.kernels.ops.lstm import lstm
 from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d, can_pack
 from lightning_vocal.kernels.ops.stats_pool import stats_pool
-from lightning_vocal.kernels.ops.winograd import WinogradConv2d

@@ -41,5 +41,8 @@ def precision(dtype: torch.dtype, tf32: bool) -> str:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any) -> None:
+    """Start `kernel`. It gets those of the tile's sizes that it has a parameter for, such as `ROWS`."""
+    sizes = {name.upper(): size for name, size in tile._asdict().items()}
+    constants |= {name: sizes[name] for name in kernel.arg_names if name in sizes}
     # Fused multiply-adds are asked for, because Triton 3.9 warns that they will cease to be its default.
     kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True)

@@ -100,7 +100,7 @@ def test_a_short_window_through_the_kernels(kernel_device, seeded_embedder, fban
     model = Embedder.from_pretrained(seeded_embedder, device=kernel_device, backend="triton")
     fbank = fbanks[:1, 700:709]
     expected = ResNet34(load_file(seeded_embedder))(fbank)
-    for _ in range(2):  # the first run sizes the workspace, and the second runs in it
+    for _ in range(2):  # the first run sizes the slots, and the second reuses them
         torch.testing.assert_close(model(fbank).cpu(), expected, rtol=0, atol=1e-3)
 
 

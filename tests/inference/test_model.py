@@ -112,12 +112,12 @@ def test_any_count_runs_through_the_classes():
             assert size == min(c for c in classes if c >= rows.stop - rows.start)
 
 
-def test_all_batches_share_one_allocation_and_results_are_the_callers():
+def test_all_batches_share_their_memory_and_results_are_the_callers():
     runner, blocks = Runner(torch.device("cpu"), (1, 4), cuda_graph=True), set()
 
     def network(x):
-        doubled = torch.mul(x, 2, out=runner.workspace.take("a", x.shape, x.dtype))
-        result = torch.add(doubled, x, out=runner.workspace.take("b", x.shape, x.dtype))
+        doubled = torch.mul(x, 2, out=runner.take("a", x.shape, x.dtype))
+        result = torch.add(doubled, x, out=runner.take("b", x.shape, x.dtype))
         blocks.update(t.untyped_storage().data_ptr() for t in (x, doubled, result))
         return result
 
@@ -126,7 +126,7 @@ def test_all_batches_share_one_allocation_and_results_are_the_callers():
     blocks.clear()
     results = [runner.run(network, x[-count:]) for count in range(1, 12)]
     assert all(torch.equal(result, 2 * x[-len(result) :] + x[-len(result) :]) for result in results)
-    assert len(blocks) == 1 and runner.retained_bytes == 3 * 4 * 128 * 4
+    assert len(blocks) == 3 and runner.retained_bytes == 3 * 4 * 128 * 4
 
 
 @gpu
@@ -181,7 +181,7 @@ def test_the_bits_depend_on_neither_the_graph_nor_the_batch(case, math):
     load, x = case
     expected = load(device="cuda", math=math, backend="triton", cuda_graph=False)(x)
     model = load(device="cuda", math=math, backend="triton")
-    results = [model(x[-count:]) for count in (1, 9, 2, 1, 9)]  # the workspace grows under the first graph
+    results = [model(x[-count:]) for count in (1, 9, 2, 1, 9)]  # the slots grow under the first graph
     assert all(torch.equal(result, expected[-len(result) :]) for result in results)
     assert torch.equal(model(x.repeat(30, *[1] * (x.ndim - 1)))[-9:], expected)
 

@@ -155,7 +155,7 @@ def test_short_windows_through_the_kernels(kernel_device, weights, sound, oracle
     first = model(windows)
     assert model.backend == "triton"
     assert_agrees(first, oracle(windows), math)
-    # The first run sized the workspace; this one runs in it.
+    # The first run sized the slots; this one reuses them.
     assert_agrees(model(windows[1:]), first[1:].cpu(), math)
 
 

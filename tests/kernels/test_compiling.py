@@ -9,7 +9,7 @@ from tests.manual import ROOT
 
 # The most that one block may ask for, by the CUDA programming guide: 163, 99 and 227 KiB.
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
-PRODUCTS = {"_conv2d", "_conv_pool", "_classify", "_lstm_float16"}
+PRODUCTS = {"_conv2d", "_conv_pool", "_lstm_float16"}
 
 
 @pytest.fixture(scope="module")

@@ -11,14 +11,12 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from lightning_vocal.inference import Embedder
 from lightning_vocal.inference.precision import DTYPES, own_math
-from lightning_vocal.kernels.ops.classify import classify
 from lightning_vocal.kernels.ops.conv2d import conv2d
 from lightning_vocal.kernels.ops.conv_pool import conv_pool
 from lightning_vocal.kernels.ops.instance_norm import instance_norm
 from lightning_vocal.kernels.ops.lstm import lstm
 from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d, can_pack
 from lightning_vocal.kernels.ops.stats_pool import stats_pool
-from lightning_vocal.kernels.ops.winograd import WinogradConv2d
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3}  # of the largest error, over the largest value
 GUARD = 256
@@ -75,6 +73,7 @@ def check(op, device, math, expected, *args, **options):
         ((2, 9, 6, 32), 64, 1, 2, False, 1.0),
         ((1, 1, 1, 5), 67, 3, 1, True, 0.01),
         ((3, 1, 47, 60), 19, 1, 1, False, 0.01),
+        ((3, 1, 43, 128), 7, 1, 1, False, 1.0),
     ],
 )
 def test_conv2d(kernel_device, math, shape, filters, size, stride, residual, slope):
@@ -115,13 +114,6 @@ def test_instance_norm(kernel_device, math, shape):
     check(instance_norm, kernel_device, math, expected, x, weight, bias, slope=0.01, dtype=DTYPES[math])
 
 
-@pytest.mark.parametrize(("shape", "classes", "scale"), [((3, 43, 128), 7, 1), ((5, 37), 16, 100)])
-def test_classify(kernel_device, shape, classes, scale):
-    x, weight, bias = scale * torch.randn(shape), torch.randn(classes, shape[-1]), torch.randn(classes)
-    expected = F.linear(x.double(), weight.double(), bias.double()).log_softmax(-1)
-    check(classify, kernel_device, "fp32", expected, x, weight, bias)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_stats_pool(kernel_device, dtype):
     x, masks = (torch.randn(2, 21, 131) + 5).to(dtype), torch.rand(2, 5, 21)
@@ -149,22 +141,20 @@ def test_lstm(kernel_device, math, batch, steps, scale):
 
 @pytest.mark.parametrize("relu", [True, False])
 @pytest.mark.parametrize(
-    ("layer", "shape", "size", "stride", "dtype"),
+    ("shape", "size", "stride", "dtype"),
     [
-        (PackedConv2d, (2, 7, 11, 1), 3, 1, torch.float32),
-        (PackedConv2d, (1, 9, 6, 32), 3, 2, torch.float32),
-        (PackedConv2d, (1, 1, 6, 5), 1, 2, torch.float32),
-        (PackedConv2d, (1, 9, 6, 32), 3, 1, torch.bfloat16),
-        (WinogradConv2d, (1, 131, 10, 64), 3, 1, torch.float32),
-        (WinogradConv2d, (1, 1, 5, 3), 3, 1, torch.float32),
+        ((2, 7, 11, 1), 3, 1, torch.float32),
+        ((1, 9, 6, 32), 3, 2, torch.float32),
+        ((1, 1, 6, 5), 1, 2, torch.float32),
+        ((1, 9, 6, 32), 3, 1, torch.bfloat16),
     ],
 )
-def test_the_cpus_convolutions(layer, shape, size, stride, dtype, relu):
+def test_the_cpus_convolutions(shape, size, stride, dtype, relu):
     if not can_pack(dtype):
         pytest.skip(f"this processor has no packed convolution in {dtype}")
     x, weight = torch.randn(shape).to(dtype), torch.randn(6, size, size, shape[3]).to(dtype)
     bias = torch.randn(6)
-    convolve = pickle.loads(pickle.dumps(layer(weight, bias, *[stride] * (stride > 1))))
+    convolve = pickle.loads(pickle.dumps(PackedConv2d(weight, bias, stride)))
     linear = conv2d.reference(x.double(), weight.double(), bias, stride=stride, slope=1.0)
     first = linear.relu() if relu else linear
     second = (linear + first).relu() if relu else linear + first

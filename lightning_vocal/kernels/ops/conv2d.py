@@ -77,9 +77,6 @@ def kernel(
         *(pixels, height, width, out_height, out_width, stride, int(residual is not None), filters, slope),
         CHANNELS=channels,
         SIZE=size,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
         PRECISION=precision(x.dtype, tf32),
     )
     return out

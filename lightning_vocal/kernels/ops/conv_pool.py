@@ -63,9 +63,6 @@ def kernel(
         TERMS=taps * channels,
         HOP=stride * channels,
         ABSOLUTE=absolute,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
         PRECISION=precision(x.dtype, tf32),
     )
     return out

@@ -27,15 +27,8 @@ def kernel(
     batch, steps, channels = x.shape
     out = new(x.shape, dtype)
     tile = Tile(8192, 1, 0, 16, 1) if channels == 1 else Tile(512, 16, 0, 8, 1)
-    launch(
-        _instance_norm,
-        (ceil(channels / tile.columns), batch),
-        tile,
-        *(x, weight, bias, out, steps, slope, EPSILON),
-        CHANNELS=channels,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-    )
+    grid = ceil(channels / tile.columns), batch
+    launch(_instance_norm, grid, tile, x, weight, bias, out, steps, slope, EPSILON, CHANNELS=channels)
     return out
 
 

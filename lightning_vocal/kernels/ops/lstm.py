@@ -44,15 +44,8 @@ def kernel(gates: Tensor, weight: Tensor, *, dtype: torch.dtype, new: New, tf32:
         launch(_lstm_float32, (batch, 2), tile, gates, weight, out, steps, HIDDEN=hidden)
     else:
         tile = choose_tile("lstm", weight, tf32, Tile(1, 8, 0, 8, 3))
-        launch(
-            _lstm_float16,
-            (ceil(batch / tile.columns), 2),
-            tile,
-            *(gates, weight, out, batch, steps),
-            HIDDEN=hidden,
-            WINDOWS=tile.columns,
-            STAGES=tile.stages,
-        )
+        grid = ceil(batch / tile.columns), 2
+        launch(_lstm_float16, grid, tile, gates, weight, out, batch, steps, HIDDEN=hidden)
     return out
 
 
@@ -101,19 +94,19 @@ def _lstm_float16(
     batch: int,
     steps: int,
     HIDDEN: tl.constexpr,
-    WINDOWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """`W @ h` on tensor cores, a window a column: only that side of a product may be as narrow as 8."""
     direction = tl.program_id(1)
     unit = tl.arange(0, HIDDEN)[:, None]
-    window = tl.program_id(0) * WINDOWS + tl.arange(0, WINDOWS)[None, :]
+    window = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     w_i, w_f, w_g, w_o = _resident(weight + direction * 4 * HIDDEN * HIDDEN, HIDDEN)
     gates += ((tl.minimum(window, batch - 1) * steps * 2 + direction) * 4 * HIDDEN + unit).T
     out += (window * steps * 2 + direction) * HIDDEN + unit
 
-    h = tl.zeros((HIDDEN, WINDOWS), tl.float16)
-    c = tl.zeros((WINDOWS, HIDDEN), tl.float32)
+    h = tl.zeros((HIDDEN, COLUMNS), tl.float16)
+    c = tl.zeros((COLUMNS, HIDDEN), tl.float32)
     for count in tl.range(steps, num_stages=STAGES):
         step = count + direction * (steps - 1 - 2 * count)
         here = gates + step * 8 * HIDDEN

@@ -28,15 +28,8 @@ def kernel(x: Tensor, masks: Tensor, *, new: New, tf32: bool) -> Tensor:
     count = masks.shape[1]
     out = new((batch, count, 2 * features), torch.float32)
     tile = Tile(4, 128, 8, 4, 1)
-    launch(
-        _stats_pool,
-        (ceil(count / tile.rows), ceil(features / tile.columns), batch),
-        tile,
-        *(x, masks, out, steps, count, features, _TINY),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
-    )
+    grid = ceil(count / tile.rows), ceil(features / tile.columns), batch
+    launch(_stats_pool, grid, tile, x, masks, out, steps, count, features, _TINY)
     return out
 
 
