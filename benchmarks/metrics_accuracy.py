@@ -14,8 +14,8 @@ from mir_eval.melody import evaluate
 from lightning_vocal.audio import Clip, load_audio, track_pitch
 from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import MelCepstralDistortion, MultiResolutionSTFT, PitchAccuracy, VoiceActivity
-from lightning_vocal.metrics.mcd import mel_cepstra
 from tests.audio.test_pitch import tone
+from tests.metrics.sounds import mel_cepstra
 from tests.metrics.test_dtw import checked_cost, exact_cost
 from tests.metrics.test_spectral import CHANGES
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,8 +19,7 @@ from lightning_vocal.audio.pitch import F0_RANGE, TRACKER_VERSION, count_frames,
 from lightning_vocal.audio.synthetic import sing_phrase
 from lightning_vocal.errors import UsageError, import_extra, require, require_choice
 
-TrackerName = Literal["builtin", "swift-f0"]
-Tracker = TrackerName | Callable[[Tensor, int], Any] | None
+Tracker = Literal["builtin", "swift-f0"] | Callable[[Tensor, int], Any] | None
 
 _EDGE_RATIO = 2 ** (1 / 12)
 _EDGE_SHARE, _EDGE_FRAMES = 0.05, 10  # of the voiced frames; fewer are a slip of the tracker
@@ -74,22 +73,24 @@ class PitchTracker:
                     "f0_range cannot reach a tracker that is a function. Set the range inside it."
                 )
         elif tracker is not None:
-            require_choice("tracker", tracker, get_args(TrackerName))
+            require_choice("tracker", tracker, ("builtin", "swift-f0"))
         if tracker == "swift-f0":
             swift = import_extra("swift_f0", "pitch")
             overlaps = max(f0_range[0], swift.FMIN) * _EDGE_RATIO <= min(f0_range[1], swift.FMAX)
             require("f0_range", f0_range, overlaps, "at least a semitone of swift-f0's 47 to 2,093 Hz")
 
-    def __call__(self, audio: Tensor, sample_rate: int, hop_seconds: float) -> Tensor:
+    def __call__(
+        self, audio: Tensor, sample_rate: int, hop_seconds: float, device: torch.device | None = None
+    ) -> Tensor:
         low, high = self.f0_range[0], min(self.f0_range[1], sample_rate / 2)
         if self.method in (None, "builtin"):
-            return track_pitch(audio, sample_rate, hop_seconds, f_min=low, f_max=high)
+            return track_pitch(audio, sample_rate, hop_seconds, f_min=low, f_max=high, device=device)
         rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
         if callable(self.method):
-            curves = [_call(self.method, row, sample_rate, hop_seconds) for row in rows]
+            curves = [_call(self.method, row, sample_rate, hop_seconds) for row in rows.to(device)]
         else:
             curves = [_swift_f0(row, sample_rate, hop_seconds, low, high) for row in rows]
-        return torch.stack(curves).reshape(*audio.shape[:-1], -1).to(audio.device)
+        return torch.stack(curves).reshape(*audio.shape[:-1], -1).to(device or audio.device)
 
     @property
     def is_function(self) -> bool:

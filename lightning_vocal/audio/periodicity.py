@@ -98,12 +98,14 @@ class Periodicity:
         """The long windows `(rows, frames, samples)` at the lower rate, with zeros beyond the ends."""
         centres = (torch.arange(frames.start, frames.stop, dtype=torch.float64) * self._hop).round().long()
         reach = self._half * self._factor + len(self._lowpass) // 2
-        start, stop = int(centres[0]) * self._factor - reach, int(centres[-1]) * self._factor + reach + 1
+        first, last = (round(frames[end] * self._hop) for end in (0, -1))
+        start, stop = first * self._factor - reach, last * self._factor + reach + 1
         part = audio[:, max(0, start) : stop].float()
         part = F.pad(part, (max(0, -start), stop - max(0, start) - part.shape[-1]))
         part = F.conv1d(part[:, None], self._lowpass[None, None], stride=self._factor)[:, 0]
-        index = (centres - centres[0]).to(audio.device, non_blocking=True)
-        return part.unfold(-1, 2 * self._half + 1, 1)[:, index]
+        return part.unfold(-1, 2 * self._half + 1, 1)[
+            :, (centres - first).to(audio.device, non_blocking=True)
+        ]
 
     def _power(self, frames: Tensor, shrink: int) -> Tensor:
         spectrum = torch.fft.rfft(frames, self._n_fft // shrink)[..., : len(self._fade) // shrink]

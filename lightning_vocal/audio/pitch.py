@@ -54,6 +54,7 @@ def track_pitch(
     *,
     f_min: float = F0_RANGE[0],
     f_max: float = F0_RANGE[1],
+    device: torch.device | str | None = None,
 ) -> Tensor:
     """Follow the fundamental frequency of one voice.
 
@@ -65,6 +66,7 @@ def track_pitch(
         hop_seconds: Frame `i` is centred at `i * hop_seconds`; it need not be a whole number of samples.
         f_min: The lowest pitch to look for, in Hz. The longer of the two windows holds three of its periods.
         f_max: The highest.
+        device: Where to track, if not where `audio` is. Audio on the CPU is checked without waiting for it.
 
     Returns:
         `(..., 1 + samples // hop)` in Hz, float32, with 0 where the sound is unvoiced.
@@ -76,6 +78,7 @@ def track_pitch(
             f"track_pitch needs 0 < f_min < f_max <= sample_rate / 2, not {f_min}, {f_max} and {sample_rate}."
         )
     frames = count_frames(audio, sample_rate, hop_seconds)
+    audio = audio if device is None else audio.to(device, non_blocking=audio.is_cpu)
     rows = audio.reshape(math.prod(audio.shape[:-1]), audio.shape[-1])
     f0 = torch.empty(len(rows), frames, dtype=torch.float32, device=audio.device)
     context = math.ceil(CONTEXT_SECONDS / hop_seconds)

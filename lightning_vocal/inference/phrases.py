@@ -9,16 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_vocal.audio import (
-    F0_RANGE,
-    AudioReader,
-    PitchTracker,
-    Read,
-    Recording,
-    Tracker,
-    reading,
-    resample,
-)
+from lightning_vocal.audio import F0_RANGE, AudioReader, PitchTracker, Recording, Tracker, reading, resample
 from lightning_vocal.errors import require
 from lightning_vocal.inference.segmenter import Segmenter
 from lightning_vocal.inference.voice import Activity, detect, gather_evidence
@@ -68,15 +59,14 @@ def find_phrases(
     require("max_seconds", max_seconds, fits, "from 0.1 to 86400, and at least twice min_seconds")
     step_samples(step_seconds)
     pitch_tracker = PitchTracker(tracker, f0_range)
-    read: Read
     with ExitStack() as stack:
-        if isinstance(audio, str | os.PathLike | Recording):
-            require("sample_rate", sample_rate, sample_rate is None, "left out for a file")
-            read, name = stack.enter_context(AudioReader(audio, SAMPLE_RATE)).read, str(audio)
-        else:
+        if not isinstance(audio, str | os.PathLike | Recording):
             check_recording(audio)
             require("sample_rate", sample_rate, (sample_rate or 0) > 0, "the rate of the audio")
             read, name = reading(resample(audio, sample_rate or 0, SAMPLE_RATE)), "the recording"
+        else:
+            require("sample_rate", sample_rate, sample_rate is None, "left out for a file")
+            read, name = stack.enter_context(AudioReader(audio, SAMPLE_RATE)).read, str(audio)
         model = segmenter or stack.enter_context(Segmenter.from_pretrained())
         evidence = gather_evidence(read, lambda part: model.count_voices(part, step_seconds), pitch_tracker)
     activity = detect(evidence)

@@ -69,7 +69,8 @@ class Runner:
 
     def _replay(self, network: Callable[..., Tensor], static: list[Tensor]) -> Tensor:
         key = tuple(x.shape for x in static)
-        graph, output = self._graphs[key] = self._graphs.pop(key, None) or self._capture(network, static)
+        entry = self._graphs.pop(key) if key in self._graphs else self._capture(network, static)
+        graph, output = self._graphs[key] = entry
         if len(self._graphs) > MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]  # the least recently used
         graph.replay()

@@ -135,11 +135,11 @@ class Segmenter(Model):
     def count_voices(self, audio: Tensor, step_seconds: float = 1.0) -> Tensor:
         """The model alone: `(samples,)` to the voices in each 270 samples, averaged over its windows."""
         *starts, last = window_starts(len(audio), step_samples(step_seconds))
-        windows = list(self.slide(audio[: starts[-1] + WINDOW_SAMPLES], step_seconds)) if starts else []
-        windows += self(audio[None, last:]) if len(audio) >= FRAME_SIZE else []
+        outputs = [self.slide(audio[: starts[-1] + WINDOW_SAMPLES], step_seconds)] if starts else []
+        outputs += [self(audio[None, last:])] if len(audio) >= FRAME_SIZE else []
+        windows = [classes for log_probs in outputs for classes in log_probs.argmax(-1).cpu()]
         votes, weights = torch.zeros(2, ceil(len(audio) / FRAME_STEP))
-        for start, log_probs in zip([*starts, last], windows, strict=False):
-            classes = log_probs.argmax(-1).cpu()
+        for start, classes in zip([*starts, last], windows, strict=False):
             voices = (classes >= _ONE_VOICE).float() + (classes >= _TWO_VOICES)
             # A frame stands for its middle, one step in. The outermost also speak for what lies beyond.
             voices, first = F.pad(voices[None], (1, 3), mode="replicate")[0], round(start / FRAME_STEP)

@@ -1,10 +1,10 @@
 """Finding, reading, checking and saving weights, without running any code that a file holds."""
 
 import os
-import pickle
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import NamedTuple
 
 import safetensors
@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 
 _SUFFIXES = (".safetensors", ".onnx", ".bin", ".ckpt", ".pt", ".pth")
 _USUAL_NAMES = ("onnx/model.onnx", "pytorch_model.bin", "model.safetensors", "model.onnx")
+_UNREADABLE = KeyError, ValueError, RuntimeError, EOFError, UnpicklingError, safetensors.SafetensorError
 
 Tensors = dict[str, Tensor]
 
@@ -53,14 +54,7 @@ def load_weights(source: str | os.PathLike[str], architecture: Architecture) -> 
                 if not tensors[name].isfinite().all():
                     raise UsageError(f"{name} is not finite")
             tensors = {name: tensors[name].float().contiguous() for name in architecture.shapes}
-    except (
-        KeyError,
-        ValueError,
-        RuntimeError,
-        EOFError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
+    except _UNREADABLE as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"Cannot read {architecture.name} weights from {path}: {reason}") from error
     return Weights(architecture.name, tensors)
@@ -111,10 +105,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
             names = ", ".join(file.name for file in found) or "none"
             raise UsageError(f"Expected one weights file in {path}, and found {names}. Name the file itself.")
         return found[0]
-    if (
-        isinstance(source, str)
-        and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
-        and path.suffix.lower() not in _SUFFIXES
-    ):
-        return download(source, _USUAL_NAMES)
+    is_name = isinstance(source, str) and path.suffix.lower() not in _SUFFIXES
+    if is_name and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
+        return download(str(source), _USUAL_NAMES)
     raise FileNotFoundError(f"No such weights file or folder: {source}")

@@ -1,66 +1,53 @@
 """Work on a reference, kept from one validation to the next."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from torch import Tensor
 
 _ENTRY_BYTES = 1024  # what an entry costs beside its tensor's data
 
-Sound = tuple[Tensor, int]  # a waveform and its rate
-_Key = tuple[bytes, int, Hashable]
+
+class Sound(NamedTuple):
+    """A waveform on the CPU, with all that the work on it depends on."""
+
+    audio: Tensor
+    sample_rate: int
+    is_reference: bool = False
+    language: str | None = None
 
 
-class ReferenceCache:
-    """Tensors derived from waveforms, found by content, on the CPU. The least recently used go first.
+class ReferenceCache(LRUCache[object, Any]):
+    """What was derived from references, found by their content. The least recently used go first.
 
     A pickled or copied cache is empty, so that it never reaches a checkpoint.
     """
 
-    def __init__(self, max_bytes: int = 128 * 2**20) -> None:
-        self._entries: LRUCache[_Key, Tensor] = LRUCache(max_bytes, _cost)
-
-    @property
-    def bytes(self) -> float:
-        return self._entries.currsize
+    def __init__(self, max_bytes: float = 128 * 2**20) -> None:
+        super().__init__(max_bytes, lambda value: getattr(value, "nbytes", 0) + _ENTRY_BYTES)
 
     def __reduce__(self) -> tuple[type, tuple[float]]:
-        return type(self), (self._entries.maxsize,)
+        return type(self), (self.maxsize,)
 
-    def clear(self) -> None:
-        self._entries.clear()
-
-    def get(self, function: Callable[[Tensor, int], Tensor], waveform: Tensor, sample_rate: int) -> Tensor:
-        """Return `function(waveform, sample_rate)`, calling it only for a waveform not met before."""
-        return self.get_many(lambda new: [function(*sound) for sound in new], [(waveform, sample_rate)])[0]
-
-    def get_many(
-        self, function: Callable[[list[Sound]], list[Tensor]], sounds: list[Sound], variant: Hashable = None
-    ) -> list[Tensor]:
-        """Return `function(sounds)`, each on its waveform's device, from one call on those not met before.
-
-        `variant` is whatever else the result depends on.
-        """
-        keys = [
-            (hashlib.sha256(audio.cpu().contiguous().numpy().data).digest(), rate, variant)
-            for audio, rate in sounds
-        ]
-        values = {key: self._entries[key] for key in keys if key in self._entries}
+    def analysed(self, function: Callable[[list[Sound]], list[Any]], sounds: Sequence[Sound]) -> list[Any]:
+        """Return `function(sounds)`, from one call that leaves out the references met before."""
+        keys = [_key(sound) if sound.is_reference else place for place, sound in enumerate(sounds)]
+        values = {key: self[key] for key in keys if key in self}
         new = {key: sound for key, sound in zip(keys, sounds, strict=True) if key not in values}
         for key, value in zip(new, function(list(new.values())), strict=True):
             values[key] = value
-            if _cost(value) <= self._entries.maxsize:
-                self._entries[key] = value.to("cpu", copy=True)  # a view would keep its source alive
-        return [values[key].to(audio.device) for key, (audio, _) in zip(keys, sounds, strict=True)]
+            if new[key].is_reference and self.getsizeof(value) <= self.maxsize:
+                self[key] = value.clone() if isinstance(value, Tensor) else value  # a view keeps its source
+        return [values[key] for key in keys]
 
 
 def forget_references(metric: object) -> None:
-    """Empty a metric's caches, when the references in them will not come again."""
-    for value in vars(metric).values():
-        if isinstance(value, ReferenceCache):
-            value.clear()
+    """Empty a metric's cache, when the references in it will not come again."""
+    if isinstance(cache := getattr(metric, "_references", None), ReferenceCache):
+        cache.clear()
 
 
-def _cost(value: Tensor) -> int:
-    return value.nbytes + _ENTRY_BYTES
+def _key(sound: Sound) -> object:
+    return hashlib.sha256(sound.audio.contiguous().numpy().data).digest(), sound[1:]

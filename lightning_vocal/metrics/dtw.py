@@ -1,4 +1,4 @@
-"""Dynamic time warping, in memory that grows linearly with length."""
+"""Dynamic time warping, in memory that grows linearly with length. Being serial, it runs on the CPU."""
 
 import numpy as np
 import torch
@@ -12,23 +12,29 @@ _BLOCK_ROWS = 64
 _STEP_COST = 1e-5  # of equally cheap paths, as through digital silence, take the shortest
 
 
+def aligned(x: Tensor, y: Tensor, align: str) -> tuple[Tensor, Tensor]:
+    """The frames of `x` and `y` in pairs: along their warping path for "dtw", or else as they are."""
+    rows, columns = warping_path(x, y) if align == "dtw" else (slice(None),) * 2
+    return x[rows], y[columns]
+
+
 def warping_path(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Pair the frames of `x (n, features)` and `y (m, features)` at the least total Euclidean distance.
 
     Each step advances in one or in both. Long inputs are searched in a band around the path of their
     coarse copies. Returns the indices into `x` and into `y`, each `(pairs,)`.
     """
-    rows, columns = torch.from_numpy(_path(x.double(), y.double())).to(x.device)
+    rows, columns = torch.from_numpy(_path(x.double(), y.double()))
     return rows, columns
 
 
 def _path(x: Tensor, y: Tensor) -> np.ndarray:
-    """Return `(2, pairs)`. Distances are taken on the device; the recursion, being serial, on the host."""
+    """Return `(2, pairs)`."""
     tables = []
     above = np.full(len(y) + 1, np.inf)  # the least cost of reaching the row above, from column -1
     above[0] = 0
     for top, (left, right) in zip(range(0, len(x), _BLOCK_ROWS), _band(x, y), strict=True):
-        cost = torch.cdist(x[top : top + _BLOCK_ROWS], y[left:right]).cpu().numpy() + _STEP_COST
+        cost = torch.cdist(x[top : top + _BLOCK_ROWS], y[left:right]).numpy() + _STEP_COST
         table = _accumulate(cost, above[left : right + 1])
         above[left : right + 1] = table[-1]
         tables.append((top, left, table))

@@ -14,10 +14,10 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import HookError
-from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache, Sound
+from lightning_vocal.metrics.base import ClipMetric, ScoreInfo
+from lightning_vocal.metrics.cache import Sound
 from lightning_vocal.metrics.models import ModelMetric
-from lightning_vocal.metrics.waveforms import in_full_precision
+from lightning_vocal.metrics.waveforms import on_host
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE, load_whisper
 
 Embed = Callable[[Tensor, int], Any]
@@ -40,11 +40,11 @@ class FrechetDistance(ModelMetric):
     higher_is_better = False
     embedder: str | Path | Embed
     _moments: list[Tensor]
+    score = ClipMetric.score
 
     def __init__(self, embedder: str | Path | Embed = WHISPER_SOURCE, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         object.__setattr__(self, "embedder", embedder)  # past Module, which would make it a submodule
-        self._references = ReferenceCache()
         self.add_state("_moments", [], dist_reduce_fx="cat")
         self.reset()
 
@@ -57,20 +57,22 @@ class FrechetDistance(ModelMetric):
             return load_whisper(self.embedder, device).embed
         is_module = isinstance(self.embedder, torch.nn.Module)
         embedder: Any = self.embedder
-        return partial(_embed, copy.deepcopy(embedder).to(device).eval() if is_module else embedder, device)
+        return partial(self._embed, copy.deepcopy(embedder).to(device).eval() if is_module else embedder)
 
-    def _score(self, clip: Clip) -> Row:
-        return {}
+    def _embed(self, embedder: Embed, sounds: list[Sound]) -> list[Tensor]:
+        found = [torch.as_tensor(embedder(self._sent(sound.audio), sound.sample_rate)) for sound in sounds]
+        if shapes := [tuple(frames.shape) for frames in found if frames.ndim != 2]:
+            raise HookError(f"The embedder must give (frames, dimensions), not shape {shapes[0]}.")
+        return on_host(found)
 
     def update(self, clips: Sequence[Clip]) -> None:
         """Add the frames of the clips, and of their references, to the two sets."""
         if not clips:
             return
-        with in_full_precision(clips) as clips:
-            embed, _ = self._model(clips[0].audio)
-            generated = embed([(clip.audio, clip.sample_rate) for clip in clips])
-            sounds = [(clip.reference, clip.sample_rate) for clip in clips if clip.reference is not None]
-            real = self._references.get_many(embed, sounds) or [generated[0][:0]]
+        with self._scoring(clips) as clips:
+            generated = self._loaded([Sound(clip.audio, clip.sample_rate) for clip in clips])
+            sounds = [Sound(c.reference, c.sample_rate, True) for c in clips if c.reference is not None]
+            real = self._references.analysed(self._loaded, sounds) or [generated[0][:0]]
             moments = torch.stack([_moments(generated), _moments(real)])
         earlier = _unpack(self._moments)
         self._moments = [_pack(moments if earlier is None else earlier + moments).to(self.device)]
@@ -95,16 +97,9 @@ class FrechetDistance(ModelMetric):
         return self._as_tensors({"fad": max(0.0, ((mean - real_mean).square().sum() + spread).item())})
 
 
-def _embed(embedder: Embed, device: torch.device, sounds: list[Sound]) -> list[Tensor]:
-    found = [torch.as_tensor(embedder(audio.to(device), rate)).cpu() for audio, rate in sounds]
-    if shapes := [tuple(frames.shape) for frames in found if frames.ndim != 2]:
-        raise HookError(f"The embedder must give (frames, dimensions), not shape {shapes[0]}.")
-    return found
-
-
 def _moments(embeddings: list[Tensor]) -> Tensor:
     """Σ [1, x]ᵀ [1, x] over the frames x: their count, their sum and their products in one matrix."""
-    frames = F.pad(torch.cat([each.cpu() for each in embeddings]).double(), (1, 0), value=1)
+    frames = F.pad(torch.cat(embeddings).double(), (1, 0), value=1)
     if not frames.isfinite().all():
         raise ValueError("The embedder gave NaN or infinity.")
     return frames.T @ frames

@@ -1,19 +1,17 @@
 """Whether the words can be understood."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import MissingExtraError, import_extra
 from lightning_vocal.metrics.base import Row, ScoreInfo, Weighted
-from lightning_vocal.metrics.cache import ReferenceCache, Sound
+from lightning_vocal.metrics.cache import Sound
 from lightning_vocal.metrics.models import ModelMetric
 from lightning_vocal.metrics.text import sounds_of, spoken_in, units
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE, Whisper, load_whisper
@@ -49,7 +47,6 @@ class LyricsError(ModelMetric):
         for module in ("regex", "opencc", "unicode_rbnf", "rapidfuzz"):
             import_extra(module, "lyrics")
         self.model, self.language = model, language
-        self._references = ReferenceCache()
 
     def _build(self, device: torch.device) -> Whisper:
         whisper = load_whisper(self.model, device)
@@ -59,53 +56,24 @@ class LyricsError(ModelMetric):
 
     def check_language(self, language: str) -> None:
         """Raise a `UsageError` unless the model, which this loads if need be, knows the language."""
-        self._model(torch.empty(0))[0].language_code(language)
+        self._move(torch.device("cpu"))
+        self._loaded.language_code(language)
 
     def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Row]:
-        chosen = {
-            index: clip for index, clip in enumerate(clips) if clip.lyrics or clip.reference is not None
-        }
-        if not chosen:
-            return [{} for _ in clips]
-        whisper, _ = self._model(clips[0].audio)
-        languages = {
-            index: whisper.language_code(named) if (named := clip.language or self.language) else None
-            for index, clip in chosen.items()
-        }
-        references = self._transcribe_references(whisper, chosen, languages)
-        languages |= {index: language or None for index, (language, _) in references.items()}
-        sounds = [(clip.audio, clip.sample_rate) for clip in chosen.values()]
-        heard = whisper.transcribe(sounds, list(languages.values()))
-        rows = {
-            index: _row(
-                chosen[index].lyrics, language, text, references[index][1] if index in references else None
-            )
-            for index, (language, text) in zip(chosen, heard, strict=True)
-        }
-        return [rows.get(index, {}) for index in range(len(clips))]
-
-    def _transcribe_references(
-        self, whisper: Whisper, clips: dict[int, Clip], languages: dict[int, str | None]
-    ) -> dict[int, Sequence[str]]:
-        """The language and the text of each reference. The cache holds tensors, so they go in as bytes."""
-
-        def transcribe(language: str | None, sounds: list[Sound]) -> list[Tensor]:
-            heard = whisper.transcribe(sounds, [language] * len(sounds))
-            return [torch.tensor(list(" ".join(pair).encode()), dtype=torch.uint8) for pair in heard]
-
-        groups: dict[str | None, dict[int, Sound]] = defaultdict(dict)
-        for index, clip in clips.items():
+        whisper: Whisper = self._loaded
+        sounds, references = {}, {}  # by clip
+        for clip in clips:
+            if clip.lyrics or clip.reference is not None:
+                language = whisper.language_code(named) if (named := clip.language or self.language) else None
+                sounds[clip] = Sound(clip.audio, clip.sample_rate, language=language)
             if clip.reference is not None:
-                groups[languages[index]][index] = clip.reference, clip.sample_rate
-        return {
-            index: bytes(packed.tolist()).decode().split(" ", 1)
-            for language, sounds in groups.items()
-            for index, packed in zip(
-                sounds,
-                self._references.get_many(partial(transcribe, language), list(sounds.values()), language),
-                strict=True,
-            )
-        }
+                references[clip] = sounds[clip]._replace(audio=clip.reference, is_reference=True)
+        texts = {}
+        real = self._references.analysed(whisper.transcribe, list(references.values()))
+        for clip, (language, text) in zip(references, real, strict=True):
+            sounds[clip], texts[clip] = sounds[clip]._replace(language=language or None), text
+        heard = dict(zip(sounds, whisper.transcribe(list(sounds.values())), strict=True))
+        return [_row(clip.lyrics, *heard[clip], texts.get(clip)) if clip in heard else {} for clip in clips]
 
 
 def _row(lyrics: str | None, language: str, transcript: str, of_reference: str | None) -> Row:

@@ -1,26 +1,22 @@
 """Mel-cepstral distortion, on the features that ESPnet takes from SPTK."""
 
 import functools
+import itertools
 import math
 import warnings
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import require_choice
 from lightning_vocal.inference import float32_precision
 from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache
-from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import (
-    Align,
-    Float32Metric,
-    OffsetWarning,
-    common_length,
-    offsets_differ,
-)
+from lightning_vocal.metrics.cache import Sound
+from lightning_vocal.metrics.dtw import aligned
+from lightning_vocal.metrics.waveforms import Align, FeatureMetric, OffsetWarning, offsets_differ, paired
 
 _ORDER_AND_ALPHA = {
     16000: (23, 0.42),
@@ -38,7 +34,7 @@ _TINY = 1e-30
 _BLOCK_FRAMES = 512  # on the CPU, where they should stay in its cache
 
 
-class MelCepstralDistortion(Float32Metric):
+class MelCepstralDistortion(FeatureMetric):
     """`mcd`: the mean distance in dB between the mel-cepstra of a clip and of its reference.
 
     Args:
@@ -53,41 +49,46 @@ class MelCepstralDistortion(Float32Metric):
 
     def __init__(self, include_c0: bool = False, align: Align = "dtw", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.include_c0 = include_c0
         require_choice("align", align, ("dtw", "none"))
-        self.align = align
-        self._references = ReferenceCache()
+        self.include_c0, self.align, self._name = include_c0, align, "mcd_c0" if include_c0 else "mcd"
 
-    def _score(self, clip: Clip) -> Row:
-        name, first = ("mcd_c0", 0) if self.include_c0 else ("mcd", 1)
-        if clip.reference is None or (self.align == "none" and not common_length(clip, name)):
-            return {}
-        generated = mel_cepstra(clip.audio, clip.sample_rate)[:, first:]
-        reference = self._references.get(mel_cepstra, clip.reference, clip.sample_rate)[:, first:]
-        frames = min(len(generated), len(reference))
-        if frames == 0:
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        return paired(clip, self._name, self.align)
+
+    def _analyse_batch(self, sounds: list[Sound]) -> list[Tensor]:
+        """On a GPU, sounds share their launches and waits. Alone, they share not even their rounding."""
+        found = []
+        for rate, group in itertools.groupby(sounds, lambda sound: sound.sample_rate):
+            waveforms = [sound.audio for sound in group]
+            for part in [[each] for each in waveforms] if self._where.type == "cpu" else [waveforms]:
+                found += mel_cepstra(part, rate, self._where)
+        return found
+
+    def _score(self, clip: Clip, ours: Tensor, theirs: Tensor) -> Row:
+        if not len(ours) or not len(theirs):
             return {}
         if offsets_differ(clip):
-            message = f"A clip's DC offset is not its reference's, which raises {name}. Subtract their means."
-            warnings.warn(message, OffsetWarning, stacklevel=2)
-        ours, theirs = warping_path(generated, reference) if self.align == "dtw" else (slice(frames),) * 2
-        distance = (generated[ours] - reference[theirs]).norm(dim=1)
-        return {name: _DECIBELS * distance.mean(dtype=torch.float64).item()}
+            message = f"A clip's DC offset is not its reference's, which raises {self._name}."
+            warnings.warn(f"{message} Subtract their means.", OffsetWarning, stacklevel=2)
+        first = 0 if self.include_c0 else 1
+        ours, theirs = aligned(ours[:, first:], theirs[:, first:], self.align)
+        return {self._name: _DECIBELS * (ours - theirs).norm(dim=1).mean(dtype=torch.float64).item()}
 
 
-def mel_cepstra(audio: Tensor, sample_rate: int) -> Tensor:
-    """Map `(samples,)` to `(frames, order + 1)`. A rate with no customary order goes to the next one down."""
+def mel_cepstra(waveforms: list[Tensor], sample_rate: int, device: torch.device) -> list[Tensor]:
+    """Map each `(samples,)` to `(frames, order + 1)`. A rate with no usual order goes to the next down."""
     rate = max((known for known in _ORDER_AND_ALPHA if known <= sample_rate), default=min(_ORDER_AND_ALPHA))
-    order, alpha = _ORDER_AND_ALPHA[rate]
-    audio = resample(audio, sample_rate, rate)
-    if len(audio) < _FRAME:
-        return audio.new_zeros(0, order + 1)
-    fit = _fit(order, alpha, audio.device)
-    blocks = audio.unfold(0, _FRAME, _HOP).split(_BLOCK_FRAMES * (1 if audio.is_cpu else 32))
-    with float32_precision(audio.device, tf32=False):
-        return torch.cat([fit(block) for block in blocks])
+    waveforms = [resample(audio, sample_rate, rate) for audio in waveforms]
+    padded = [F.pad(audio, (0, -len(audio) % _HOP)) for audio in waveforms]
+    frames = F.pad(torch.cat(padded), (0, _FRAME)).to(device, non_blocking=True).unfold(0, _FRAME, _HOP)
+    with float32_precision(device, tf32=False):
+        blocks = frames.split(_BLOCK_FRAMES * (1 if frames.is_cpu else 64))
+        cepstra = torch.cat([*map(_Fit(*_ORDER_AND_ALPHA[rate], device), blocks)])
+    parts = zip(waveforms, cepstra[:-1].split([len(audio) // _HOP for audio in padded]), strict=True)
+    return [part[: max(0, (len(audio) - _FRAME) // _HOP + 1)] for audio, part in parts]
 
 
+@functools.cache
 class _Fit:
     """Mel-cepstral analysis (Fukada, Tokuda, Kobayashi and Imai, 1992) of many frames at once.
 
@@ -158,6 +159,3 @@ class _Fit:
             step.addcmul_(direction, distance)
             error.addcmul_(product, distance, value=-1)
         return step
-
-
-_fit = functools.cache(_Fit)

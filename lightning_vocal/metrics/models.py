@@ -13,9 +13,8 @@ from torchmetrics import Metric
 
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import HookError, UsageError
-from lightning_vocal.metrics.base import Row, defined
-from lightning_vocal.metrics.cache import ReferenceCache
-from lightning_vocal.metrics.waveforms import Float32Metric, common_length
+from lightning_vocal.metrics.base import Row
+from lightning_vocal.metrics.waveforms import FeatureMetric, Float32Metric, paired
 
 _MAX_VALUES = 16
 
@@ -23,9 +22,7 @@ _MAX_VALUES = 16
 class ModelMetric(Float32Metric):
     """A metric whose model is no submodule, so it is never trained, sharded, cast, saved or pickled."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._loaded: tuple[Any, torch.device] | None = None
+    _loaded: Any = None
 
     @abstractmethod
     def _build(self, device: torch.device) -> Any: ...
@@ -34,23 +31,22 @@ class ModelMetric(Float32Metric):
         self.unload()
         # A model that is built with random weights and then filled must not move the caller's generator.
         with torch.random.fork_rng(devices=[]):
-            self._loaded = self._build(torch.device(device)), torch.device(device)
+            self._where = torch.device(device)
+            vars(self)["_loaded"] = self._build(self._where)  # past Module, which would make it a submodule
 
     def unload(self) -> None:
         self._loaded = None
 
-    def _model(self, waveform: Tensor) -> tuple[Any, torch.device]:
-        """The model and its device. If `load` was not called, it is built where `waveform` is."""
+    def _move(self, device: torch.device) -> None:
+        """The model stays where it is. If `load` was not called, it is built on the clips' device."""
         if self._loaded is None:
-            self.load(waveform.device)
-        assert self._loaded is not None
-        return self._loaded
+            self.load(device)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_loaded": None}
 
 
-class NoReference(ModelMetric):
+class NoReference(ModelMetric, FeatureMetric):
     """A learned quality predictor's score, `<name>`, and the reference's as a baseline, `<name>_reference`.
 
     Args:
@@ -78,31 +74,22 @@ class NoReference(ModelMetric):
             )
         self.factory, self.sample_rate, self.name = factory, sample_rate, name
         vars(self)["higher_is_better"] = higher_is_better  # Metric lets only a class set it
-        self._references = ReferenceCache()
-        self._names: dict[str, None] = {}  # in the order of the values that `_predict` returns
+        self._names: dict[str, None] = {}  # in the order of the values that `_analyse` returns
 
     def _build(self, device: torch.device) -> Any:
         predictor = self.factory()
         return predictor.to(device).eval() if isinstance(predictor, torch.nn.Module) else predictor
 
-    def _score(self, clip: Clip) -> Row:
-        found = {}
-        if len(clip.audio):
-            found[""] = self._predict(clip.audio, clip.sample_rate)
-        if clip.reference is not None and len(clip.reference):
-            found["_reference"] = self._references.get(self._predict, clip.reference, clip.sample_rate)
-        return defined(
-            {
-                name + suffix: value
-                for suffix, values in found.items()
-                for name, value in zip(self._names, values.tolist(), strict=False)
-            }
-        )
+    def _score(self, clip: Clip, *found: Tensor) -> Row:
+        return {
+            name + suffix: value
+            for suffix, values in zip(("", "_reference"), found, strict=False)
+            for name, value in zip(self._names, values.tolist(), strict=False)
+        }
 
-    def _predict(self, audio: Tensor, sample_rate: int) -> Tensor:
-        predictor, device = self._model(audio)
-        audio = resample(audio, sample_rate, self.sample_rate).to(device, copy=True)  # it may work in place
-        values = _named(self.name, predictor(audio[None]))
+    def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
+        audio = self._sent(resample(audio, sample_rate, self.sample_rate).clone())  # it may work in place
+        values = _named(self.name, self._loaded(audio[None])) if len(audio) else {}
         self._names |= dict.fromkeys(values)
         return torch.tensor([values.get(name, math.nan) for name in self._names], dtype=torch.float64)
 
@@ -133,18 +120,12 @@ class FromTorchMetrics(ModelMetric):
         return metric
 
     def _score(self, clip: Clip) -> Row:
-        samples = common_length(clip, self.name) if self._compares else len(clip.audio)
-        if samples == 0:
+        waveforms = paired(clip, self.name) if self._compares else [clip.audio]
+        if not waveforms or not len(clip.audio):
             return {}
-        waveforms = (
-            [clip.audio, clip.reference] if self._compares and clip.reference is not None else [clip.audio]
-        )
-        metric, device = self._model(clip.audio)
-        metric.reset()
-        value = metric(
-            *(resample(w[:samples], clip.sample_rate, self.sample_rate).to(device) for w in waveforms)
-        )
-        return defined(_named(self.name, value))
+        self._loaded.reset()
+        inputs = (self._sent(resample(audio, clip.sample_rate, self.sample_rate)) for audio in waveforms)
+        return _named(self.name, self._loaded(*inputs))
 
 
 def _named(name: str, output: Any) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from lightning_vocal.audio import Clip, resample
 from lightning_vocal.errors import import_extra
 from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.waveforms import Float32Metric, common_length
+from lightning_vocal.metrics.waveforms import Float32Metric, paired
 
 _RATE = 16000
 _MAX_SECONDS = 20  # the C code writes past its table of 50 utterances, each 0.4 s or more with its pause
@@ -28,16 +28,12 @@ class PESQ(Float32Metric):
     def _score(self, clip: Clip) -> Row:
         from pesq import BufferTooShortError, NoUtterancesError, pesq
 
-        samples = common_length(clip, "pesq")
-        if clip.reference is None or samples == 0:
+        if not (pair := paired(clip, "pesq")):
             return {}
-        count = math.ceil(samples / clip.sample_rate / _MAX_SECONDS)
-        parts = (
-            resample(waveform[:samples].cpu(), clip.sample_rate, _RATE).tensor_split(count)
-            for waveform in (clip.reference, clip.audio)
-        )
+        count = math.ceil(len(pair[0]) / clip.sample_rate / _MAX_SECONDS)
+        parts = (resample(waveform, clip.sample_rate, _RATE).tensor_split(count) for waveform in pair)
         values = []
-        for reference, audio in zip(*parts, strict=True):
+        for audio, reference in zip(*parts, strict=True):
             if not (reference.any() and audio.any()):  # it divides by their levels
                 continue
             try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_vocal.audio import F0_RANGE, Clip, MelSpec, PitchTracker, Tracker
-from lightning_vocal.errors import UsageError, require, require_choice
-from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache
+from lightning_vocal.errors import require, require_choice
+from lightning_vocal.metrics.base import ScoreInfo
 from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
+from lightning_vocal.metrics.waveforms import Align, FeatureMetric, Pending, paired
 
 TOLERANCE_CENTS = 50
 _GROSS = 0.2  # of the reference's frequency
@@ -22,18 +22,21 @@ _FLOOR_DB = 45  # below the peak; what is quieter is noise that two recordings d
 _LOUD_DB = 30  # below the peak; the average timbre is of the frames above it, so that silence cannot shift it
 
 
-class PitchMetric(Float32Metric):
+class PitchMetric(FeatureMetric):
     """A metric that tracks pitch, and whose target may be transposed."""
 
     def __init__(self, tracker: PitchTracker, hop_seconds: float, semitones: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not hop_seconds > 0:
-            raise UsageError(f"hop_seconds must be positive, not {hop_seconds}.")
+        require("hop_seconds", hop_seconds, hop_seconds > 0, "positive")
         require("semitones", semitones, abs(semitones) <= 48, "between -48 and 48")
         self._tracker, self.hop_seconds, self.semitones = tracker, hop_seconds, semitones
 
-    def _target_notes(self, notes: Tensor) -> Tensor:
-        """The notes without their rests, transposed by `semitones`."""
+    def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
+        return self._tracker(audio, sample_rate, self.hop_seconds, self._where)
+
+    def _target_notes(self, clip: Clip) -> Tensor:
+        """Its notes without their rests, transposed by `semitones`."""
+        notes = torch.zeros(0, 3) if clip.notes is None else clip.notes
         notes = notes[(notes[:, 2] > 0) & (notes[:, 1] > notes[:, 0])]
         return notes + notes.new_tensor([0, 0, self.semitones])
 
@@ -94,39 +97,32 @@ class PitchAccuracy(PitchMetric):
         super().__init__(PitchTracker(tracker, f0_range), hop_seconds, semitones, **kwargs)
         require_choice("align", align, ("dtw", "none"))
         self.align = align
-        self._references = ReferenceCache()
 
-    def _score(self, clip: Clip) -> Row:
-        samples = None if self.align == "dtw" else common_length(clip, "the pitch scores")
-        reference = None if clip.reference is None or samples == 0 else clip.reference[:samples]
-        if reference is None and clip.notes is None:
-            return {}
-        generated = self._analyse(clip.audio[: samples or None], clip.sample_rate)
-        ours = theirs = torch.arange(len(generated))
-        scores = {}
-        if reference is None:
-            self._tracker.warn_at_range_edge(generated[:, 0], clip.name or "a clip")
-        else:
-            analysed = self._references.get(self._analyse, reference, clip.sample_rate)
-            target = analysed[:, 0].cpu().double() * 2 ** (self.semitones / 12)
-            # The target, as it is the same at every step, where an untrained model's pitch is anywhere.
-            self._tracker.warn_at_range_edge(target, f"the reference of {clip.name or 'a clip'}")
-            if self.align == "dtw":
-                ours, theirs = (each.cpu() for each in warping_path(generated[:, 1:], analysed[:, 1:]))
-            else:
-                ours = theirs = ours[: len(target)]
-            scores = _pitch_scores(generated[:, 0].cpu()[ours], target[theirs], theirs)
-        if clip.notes is not None:
-            notes = self._target_notes(clip.notes)
-            scores |= _note_scores(generated[:, 0].cpu()[ours], theirs, notes, self.hop_seconds)
-        return scores
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        return paired(clip, "the pitch scores", self.align) or ([] if clip.notes is None else [clip.audio])
 
     def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
         """Return `(frames, features)`: the f0, then what frames are aligned by."""
-        f0 = self._tracker(audio, sample_rate, self.hop_seconds)[:, None]
+        f0 = super()._analyse(audio, sample_rate)[:, None]
         if self.align == "none":
             return f0
-        return torch.cat([f0, _envelope(audio, sample_rate, len(f0), self.hop_seconds)], dim=1)
+        return torch.cat([f0, _envelope(self._sent(audio), sample_rate, len(f0), self.hop_seconds)], dim=1)
+
+    def _score(self, clip: Clip, generated: Tensor, reference: Tensor | None = None) -> Pending:
+        f0, scores = generated[:, 0].double(), {}
+        ours = theirs = torch.arange(len(f0))
+        if reference is None:
+            self._tracker.warn_at_range_edge(f0, clip.name or "a clip")
+        else:
+            target = reference[:, 0].double() * 2 ** (self.semitones / 12)
+            # The target, as it is the same at every step, where an untrained model's pitch is anywhere.
+            self._tracker.warn_at_range_edge(target, f"the reference of {clip.name or 'a clip'}")
+            if self.align == "dtw":
+                ours, theirs = warping_path(generated[:, 1:], reference[:, 1:])
+            else:
+                ours = theirs = ours[: len(target)]
+            scores = _pitch_scores(f0[ours], target[theirs], theirs)
+        return scores | _note_scores(f0[ours], theirs, self._target_notes(clip), self.hop_seconds)
 
 
 def _envelope(audio: Tensor, sample_rate: int, frames: int, hop_seconds: float) -> Tensor:
@@ -141,43 +137,40 @@ def _envelope(audio: Tensor, sample_rate: int, frames: int, hop_seconds: float) 
     spec = MelSpec(sample_rate, n_fft, width, hop, _ENVELOPE_BINS, 0.0, f_max, floor=1e-10, padding="center")
     mel = 20 / math.log(10) * spec(F.pad(audio, (0, hop))).double()
     mel = (mel - mel.max()).clamp_min(-_FLOOR_DB)
-    bins = (torch.arange(_ENVELOPE_BINS).to(mel) + 0.5) * math.pi / _ENVELOPE_BINS
-    cepstra = (bins * torch.arange(_ENVELOPE_COEFFICIENTS).to(mel)[:, None]).cos() @ mel
-    nearest = (torch.arange(frames).to(mel) * (hop_seconds * sample_rate / hop)).round().long()
-    timbre = cepstra[:, mel.amax(0) > -_LOUD_DB].mean(1)
+    steps = partial(torch.arange, dtype=torch.float64, device=audio.device)
+    bins = (steps(_ENVELOPE_BINS) + 0.5) * math.pi / _ENVELOPE_BINS
+    cepstra = (bins * steps(_ENVELOPE_COEFFICIENTS)[:, None]).cos() @ mel
+    nearest = (steps(frames) * (hop_seconds * sample_rate / hop)).round().long()
+    timbre = cepstra.where(mel.amax(0) > -_LOUD_DB, math.nan).nanmean(1)
     return (cepstra.T - timbre)[nearest.clamp_max(mel.shape[1] - 1)].float()
 
 
-def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, float]:
+def _pitch_scores(f0: Tensor, target: Tensor, frames: Tensor) -> dict[str, Any]:
     """Score paired frames. Each argument is `(pairs,)`: two pitches in Hz, and the reference's frame."""
-    f0, target, weights = f0.double(), target.double(), _weights(frames)
-    voiced, target_voiced = f0 > 0, target > 0
+    voiced, target_voiced, weights = f0 > 0, target > 0, _weights(frames)
     both = voiced & target_voiced
     cents = 1200 * (f0[both] / target[both]).log2()
     gross = both & ((f0 - target).abs() > _GROSS * target)
-    scores = {}
-    if target_voiced.any():
-        within_octave = (cents + 600) % 1200 - 600
-        for name, error in (("pitch_accuracy", cents), ("chroma_accuracy", within_octave)):
-            scores[name] = weights[both][error.abs() < TOLERANCE_CENTS].sum() / weights[target_voiced].sum()
-    if both.any():
-        scores["f0_rmse_cents"] = cents.square().mean().sqrt()
-        scores["log_f0_rmse"] = scores["f0_rmse_cents"] * math.log(2) / 1200
-        scores["gross_pitch_error"] = gross[both].double().mean()
-        if all(track[both].max() > track[both].min() for track in (f0, target)):
-            scores["f0_correlation"] = torch.stack([f0[both], target[both]]).corrcoef()[0, 1]
+    scores = {}  # each is NaN, and so undefined, where it has no frames
+    for name, error in (("pitch_accuracy", cents), ("chroma_accuracy", (cents + 600) % 1200 - 600)):
+        scores[name] = weights[both][error.abs() < TOLERANCE_CENTS].sum() / weights[target_voiced].sum()
+    scores["f0_rmse_cents"] = cents.square().mean().sqrt()
+    scores["log_f0_rmse"] = scores["f0_rmse_cents"] * math.log(2) / 1200
+    scores["gross_pitch_error"] = gross[both].double().mean()
+    if all(track[both].diff().any() for track in (f0, target)):
+        scores["f0_correlation"] = torch.stack([f0[both], target[both]]).corrcoef()[0, 1]
     # An unvoiced frame is MIDI note minus infinity, so it matches only another unvoiced frame.
     scores["semitone_accuracy"] = (to_midi(f0).round() == to_midi(target).round()).double().mean()
     scores["voicing_error"] = (voiced != target_voiced).double().mean()
     scores["f0_frame_error"] = (gross | (voiced != target_voiced)).double().mean()
-    return {name: value.item() for name, value in scores.items()}
+    return scores
 
 
 def _note_scores(f0: Tensor, frames: Tensor, notes: Tensor, hop_seconds: float) -> dict[str, float]:
     """Score `f0 (pairs,)`, sung at the rising `frames (pairs,)` of the notes' own time."""
     if not len(notes):
         return {}
-    midi, weights = to_midi(f0.double()), _weights(frames)
+    midi, weights = to_midi(f0), _weights(frames)
     spans = torch.searchsorted(frames.double() * hop_seconds, notes[:, :2].contiguous()).tolist()
     hits = 0
     for (first, end), pitch in zip(spans, notes[:, 2].tolist(), strict=True):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lightning_vocal.audio import F0_RANGE, Clip, PitchTracker, Tracker
 from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.note_alignment import align_notes
 from lightning_vocal.metrics.pitch import TOLERANCE_CENTS, PitchMetric, to_midi
 
@@ -46,22 +45,19 @@ class ScoreAccuracy(PitchMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(PitchTracker(tracker, f0_range), hop_seconds, semitones, **kwargs)
-        self.any_key, self._references = any_key, ReferenceCache()
+        self.any_key = any_key
 
-    def _score(self, clip: Clip) -> Row:
-        if clip.notes is None or not len(notes := self._target_notes(clip.notes)):
-            return {}
-        f0 = self._track(clip.audio, clip.sample_rate).cpu().double()
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        return super()._choose(clip) if len(self._target_notes(clip)) else []
+
+    def _score(self, clip: Clip, f0: Tensor, reference: Tensor | None = None) -> Row:
+        notes = self._target_notes(clip)
         self._tracker.warn_at_range_edge(f0, clip.name or "a clip")
-        scores = self._against(f0, notes)
-        if clip.reference is not None:
-            f0 = self._references.get(self._track, clip.reference, clip.sample_rate).cpu().double()
-            real = self._against(f0 * 2 ** (self.semitones / 12), notes)
+        scores = self._against(f0.double(), notes)
+        if reference is not None:
+            real = self._against(reference.double() * 2 ** (self.semitones / 12), notes)
             scores |= {f"{key}_reference": real[key] for key in ("score_pitch", "score_rhythm")}
         return scores
-
-    def _track(self, audio: Tensor, sample_rate: int) -> Tensor:
-        return self._tracker(audio, sample_rate, self.hop_seconds)
 
     def _against(self, f0: Tensor, notes: Tensor) -> dict[str, float]:
         midi = to_midi(f0.where(f0 > 0, np.nan)).numpy()

@@ -10,22 +10,15 @@ from torch import Tensor
 
 from lightning_vocal.audio import Clip, MelSpec, resample
 from lightning_vocal.errors import require_choice
-from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache
-from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.waveforms import Align, Float32Metric, common_length
+from lightning_vocal.metrics.base import ScoreInfo
+from lightning_vocal.metrics.dtw import aligned
+from lightning_vocal.metrics.waveforms import Align, FeatureMetric, Float32Metric, Pending, paired
 
 _RESOLUTIONS = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))  # n_fft, hop and window, in samples
-_BLOCK_FRAMES = 1024
+_BLOCK_SAMPLES = 2**17  # of frames, on the CPU, where they should stay in its cache
 
 
-def mel_spec_for(sample_rate: int) -> MelSpec:
-    """The default `MelSpec` at 44.1 kHz, and at another rate its nearest like."""
-    n_fft = 2 ** round(math.log2(2048 * sample_rate / 44100))
-    return MelSpec(sample_rate, n_fft, n_fft, n_fft // 4, f_max=min(16000.0, sample_rate / 2))
-
-
-class MelDistance(Float32Metric):
+class MelDistance(FeatureMetric):
     """`mel_l1`: the mean absolute difference of the natural-log mel spectrograms, floored at 1e-5.
 
     Args:
@@ -41,22 +34,19 @@ class MelDistance(Float32Metric):
         self.mel_spec = mel_spec and replace(mel_spec, log_base="e", floor=1e-5)
         require_choice("align", align, ("dtw", "none"))
         self.align = align
-        self._references = ReferenceCache()
 
-    def _score(self, clip: Clip) -> Row:
-        samples = None if self.align == "dtw" else common_length(clip, "mel_l1")
-        if clip.reference is None or samples == 0:
-            return {}
-        reference = self._references.get(self._mel, clip.reference[:samples], clip.sample_rate).T
-        generated = self._mel(clip.audio[:samples], clip.sample_rate).T
-        if not len(generated) or not len(reference):
-            return {}
-        ours, theirs = warping_path(generated, reference) if self.align == "dtw" else (slice(None),) * 2
-        return {"mel_l1": (generated[ours] - reference[theirs]).abs().mean(dtype=torch.float64).item()}
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        return paired(clip, "mel_l1", self.align)
 
-    def _mel(self, audio: Tensor, sample_rate: int) -> Tensor:
-        spec = self.mel_spec or mel_spec_for(sample_rate)
-        return spec(resample(audio, sample_rate, spec.sample_rate))
+    def _analyse(self, audio: Tensor, rate: int) -> Tensor:
+        n_fft = 2 ** round(math.log2(2048 * rate / 44100))  # the default `MelSpec`'s, or its nearest like
+        spec = self.mel_spec or MelSpec(rate, n_fft, n_fft, n_fft // 4, f_max=min(16000.0, rate / 2))
+        return spec(self._sent(resample(audio, rate, spec.sample_rate))).T
+
+    def _score(self, clip: Clip, ours: Tensor, theirs: Tensor) -> Pending:
+        if not len(ours) or not len(theirs):
+            return {}
+        return {"mel_l1": torch.sub(*aligned(ours, theirs, self.align)).abs().mean(dtype=torch.float64)}
 
 
 class MultiResolutionSTFT(Float32Metric):
@@ -64,23 +54,23 @@ class MultiResolutionSTFT(Float32Metric):
 
     score_info: ClassVar = {"mstft": ScoreInfo("M-STFT", False)}
 
-    def _score(self, clip: Clip) -> Row:
-        samples = common_length(clip, "mstft")
-        if clip.reference is None or samples <= max(n_fft for n_fft, _, _ in _RESOLUTIONS) // 2:
+    def _score(self, clip: Clip) -> Pending:
+        waveforms = paired(clip, "mstft")
+        if not waveforms or len(waveforms[0]) <= max(n_fft for n_fft, _, _ in _RESOLUTIONS) // 2:
             return {}
-        pair = torch.stack([clip.audio[:samples], clip.reference[:samples]])
+        pair = self._sent(torch.stack(waveforms))
         return {"mstft": sum(_stft_distance(pair, *sizes) for sizes in _RESOLUTIONS) / len(_RESOLUTIONS)}
 
 
-def _stft_distance(pair: Tensor, n_fft: int, hop: int, width: int) -> float:
+def _stft_distance(pair: Tensor, n_fft: int, hop: int, width: int) -> Tensor:
     """Compare the generated and reference rows of `(2, samples)`, a block of frames at a time."""
-    window = torch.hann_window(width, dtype=pair.dtype, device=pair.device)
-    frames = F.pad(pair, (width // 2, width // 2), mode="reflect").unfold(-1, width, hop)
-    sums = pair.new_zeros(3, dtype=torch.float64)
-    for block in frames.split(_BLOCK_FRAMES, dim=1):
-        spectrum = torch.fft.rfft(block * window, n_fft)
-        generated, reference = (spectrum.real.square() + spectrum.imag.square()).clamp_min(1e-8).sqrt()
-        terms = (generated - reference).square(), reference.square(), (generated / reference).log().abs()
-        sums += torch.stack([term.sum() for term in terms])
-    error, energy, log_error = sums.tolist()
-    return math.sqrt(error / energy) + log_error / (frames.shape[1] * (n_fft // 2 + 1))
+    window = F.pad(torch.hann_window(width, dtype=pair.dtype, device=pair.device), (0, n_fft - width))
+    frames = F.pad(F.pad(pair, (width // 2,) * 2, mode="reflect"), (0, n_fft - width)).unfold(-1, n_fft, hop)
+    sums: list[Tensor] = []
+    for block in frames.split(_BLOCK_SAMPLES * (1 if pair.is_cpu else 256) // n_fft, dim=1):
+        spectrum = torch.fft.rfft(block * window)
+        power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag).clamp_min_(1e-8)
+        sums += power[1].sum(), torch.div(*power).log_().abs_().sum()
+        sums.append(torch.sub(*power.sqrt_()).square_().sum())
+    energy, log_error, error = torch.stack(sums).view(-1, 3).sum(0, dtype=torch.float64)
+    return (error / energy).sqrt() + log_error / 2 / (frames.shape[1] * (n_fft // 2 + 1))

@@ -20,31 +20,29 @@ from lightning_vocal.inference import (
     window_starts,
 )
 from lightning_vocal.metrics.base import Row, ScoreInfo
-from lightning_vocal.metrics.cache import ReferenceCache
 from lightning_vocal.metrics.models import ModelMetric
-from lightning_vocal.metrics.waveforms import common_length
+from lightning_vocal.metrics.waveforms import FeatureMetric, paired
 
 _MIN_FRAMES = 4  # the Segmenter hears nothing in less
 _MIN_VOICED_FRAMES = 15  # a quarter of a second: three of the embedder's steps, to take a deviation over
 _CUDA_GRAPH = False  # clips differ in length, so few graphs would ever be replayed
 
 
-class _VoiceMetric(ModelMetric):
+class _VoiceMetric(ModelMetric, FeatureMetric):
     """A metric that finds the voice first. Its model is a tuple that starts with the Segmenter."""
 
     def __init__(self, tracker: PitchTracker, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._tracker, self._references = tracker, ReferenceCache()
+        self._tracker = tracker
 
     def unload(self) -> None:
-        for model in self._loaded[0] if self._loaded is not None else ():
+        for model in self._loaded or ():
             model.close()
         super().unload()
 
     def _hear(self, audio: Tensor, sample_rate: int) -> tuple[Tensor, Activity]:
         """The audio at the models' rate and on their device, and where it is sung."""
-        (segmenter, *_), device = self._model(audio)
-        audio = resample(audio, sample_rate, SAMPLE_RATE).to(device)
+        segmenter, audio = self._loaded[0], self._sent(resample(audio, sample_rate, SAMPLE_RATE))
         return audio, segmenter.activity(audio, tracker=self._tracker.method, f0_range=self._tracker.f0_range)
 
 
@@ -79,18 +77,19 @@ class VoiceActivity(_VoiceMetric):
     def _build(self, device: torch.device) -> tuple[Segmenter]:
         return (Segmenter.from_pretrained(self.weights, device=device, cuda_graph=_CUDA_GRAPH),)
 
-    def _score(self, clip: Clip) -> Row:
-        row, (_, (voice, overlap)) = {}, self._hear(clip.audio, clip.sample_rate)
-        if clip.reference is not None and common_length(clip, "voice_agreement"):
-            theirs = self._references.get(self._voice, clip.reference, clip.sample_rate).cpu()
-            if (frames := min(len(voice), len(theirs))) >= _MIN_FRAMES:
-                row["voice_agreement"] = int((voice[:frames] == theirs[:frames]).sum()) / frames
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        return super()._choose(clip) if paired(clip, "voice_agreement") else [clip.audio]
+
+    def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
+        return torch.stack(self._hear(audio, sample_rate)[1])
+
+    def _score(self, clip: Clip, ours: Tensor, theirs: Tensor | None = None) -> Row:
+        row, (voice, overlap) = {}, ours
+        if theirs is not None and (frames := min(len(voice), len(theirs[0]))) >= _MIN_FRAMES:
+            row["voice_agreement"] = int((voice[:frames] == theirs[0, :frames]).sum()) / frames
         if sung := int(voice.sum()):
             row["overlap_share"] = int(overlap.sum()) / sung
         return row
-
-    def _voice(self, audio: Tensor, sample_rate: int) -> Tensor:
-        return self._hear(audio, sample_rate)[1].voice
 
 
 class SingerSimilarity(_VoiceMetric):
@@ -124,18 +123,18 @@ class SingerSimilarity(_VoiceMetric):
         segmenter = Segmenter.from_pretrained(self.segmenter_weights, device=device, cuda_graph=_CUDA_GRAPH)
         return segmenter, embedder
 
-    def _score(self, clip: Clip) -> Row:
-        if (target := clip.reference if clip.prompt is None else clip.prompt) is None:
-            return {}
-        ours = self._embed(clip.audio, clip.sample_rate)
-        theirs = self._references.get(self._embed, target, clip.sample_rate).cpu()
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        target = clip.reference if clip.prompt is None else clip.prompt
+        return [] if target is None else [clip.audio, target]
+
+    def _score(self, clip: Clip, ours: Tensor, theirs: Tensor) -> Row:
         if not (ours.any() and theirs.any()):
             return {}
         return {"singer_similarity": F.cosine_similarity(ours, theirs, dim=0).item()}
 
-    def _embed(self, audio: Tensor, sample_rate: int) -> Tensor:
+    def _analyse(self, audio: Tensor, sample_rate: int) -> Tensor:
         """The unit embeddings of a sound's windows, summed by their sung frames. 0 if there are none."""
-        (_, embedder), device = self._model(audio)
+        embedder = self._loaded[1]
         audio, (voice, _) = self._hear(audio, sample_rate)
         total, unused = torch.zeros((), dtype=torch.float64), voice.float()
         for start in window_starts(len(audio), WINDOW_SAMPLES):
@@ -143,6 +142,6 @@ class SingerSimilarity(_VoiceMetric):
             mask, unused[frames] = unused[frames].clone(), 0  # the last window reaches back
             if mask.sum() >= _MIN_VOICED_FRAMES:
                 fbank = embedder.fbank(audio[None, start : start + WINDOW_SAMPLES])
-                embedding = embedder(fbank, mask[None, None].to(device))[0, 0].cpu().double()
+                embedding = embedder(fbank, self._sent(mask[None, None]))[0, 0].cpu().double()
                 total = total + mask.sum() * F.normalize(embedding, dim=0)
         return total

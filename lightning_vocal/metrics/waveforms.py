@@ -1,18 +1,24 @@
 """What the bundled metrics do to a clip before they compare it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from lightning_vocal.audio import Clip
 from lightning_vocal.errors import UsageError
-from lightning_vocal.metrics.base import ClipMetric, Row, has_float64
+from lightning_vocal.metrics.base import ClipMetric, Row, defined, has_float64
+from lightning_vocal.metrics.cache import ReferenceCache, Sound
 
 Align = Literal["dtw", "none"]
+Pending = Mapping[str, float | str | Tensor]  # a row whose tensors may still be on the device, or NaN
 
 MAX_TRIM_SECONDS = 0.1
 _MAX_OFFSET = 1e-4  # -80 dBFS
@@ -28,36 +34,86 @@ class OffsetWarning(UserWarning):
 
 
 class Float32Metric(ClipMetric):
-    """Scores without gradients or autocast, on finite float32 clips, each on one device that has float64.
+    """Scores finite float32 clips, without gradients or autocast, and seldom waits for their device.
 
-    A subclass writes `_score` for one clip, or `_score_batch` if it gains by taking them together.
+    A batch's waveforms come to the host in one copy. There they are checked, trimmed, resampled and looked up
+    in the cache. `_sent` returns one to the device without a wait, and the results come back in one copy.
+
+    A subclass writes `_score(clip)`, or `_score_batch` if it gains by taking the clips together.
     """
 
-    def score(self, clips: Sequence[Clip]) -> Sequence[Row]:
-        with in_full_precision(clips) as prepared:
-            return self._score_batch(prepared)
+    _score: Callable[..., Pending]
 
-    def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Row]:
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._references, self._where = ReferenceCache(), torch.device("cpu")
+
+    def score(self, clips: Sequence[Clip]) -> Sequence[Row]:
+        with self._scoring(clips) as prepared:
+            return [defined(row) for row in on_host(self._score_batch(prepared))] if clips else []
+
+    def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Pending]:
         return [self._score(clip) for clip in clips]
 
-    def _score(self, clip: Clip) -> Row:
-        raise NotImplementedError
+    @contextmanager
+    def _scoring(self, clips: Sequence[Clip]) -> Iterator[list[Clip]]:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            prepared = [*map(_checked, clips, on_host([_waveforms(clip) for clip in clips]))]
+            if clips:
+                device = clips[0].audio.device
+                self._move(device if has_float64(device) else torch.device("cpu"))
+            yield prepared
+
+    def _move(self, device: torch.device) -> None:
+        self._where = device
+
+    def _sent(self, audio: Tensor) -> Tensor:
+        return audio.to(self._where, non_blocking=True)
 
 
-@contextmanager
-def in_full_precision(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield [_prepared(clip) for clip in clips]
+class FeatureMetric(Float32Metric):
+    """Analyses a batch's waveforms on the device, each reference only once, and compares them on the host.
+
+    In a subclass, `_analyse(audio, sample_rate)` maps each waveform that `_choose` lists to a tensor, and
+    `_score(clip, *those)` gives the row.
+    """
+
+    _analyse: Callable[..., Tensor]
+
+    def _score_batch(self, clips: Sequence[Clip]) -> Sequence[Pending]:
+        chosen = [(clip, self._choose(clip)) for clip in clips]
+        sounds = [Sound(each, clip.sample_rate, i > 0) for clip, own in chosen for i, each in enumerate(own)]
+        found = iter(self._references.analysed(lambda new: on_host(self._analyse_batch(new)), sounds))
+        return [self._score(clip, *(next(found) for _ in own)) if own else {} for clip, own in chosen]
+
+    def _choose(self, clip: Clip) -> list[Tensor]:
+        """The clip's audio and then perhaps its reference, or nothing if the clip has no score."""
+        return [audio for audio in (clip.audio, clip.reference) if audio is not None]
+
+    def _analyse_batch(self, sounds: list[Sound]) -> list[Tensor]:
+        return [self._analyse(sound.audio, sound.sample_rate) for sound in sounds]
 
 
-def _prepared(clip: Clip) -> Clip:
-    device = clip.audio.device if has_float64(clip.audio.device) else torch.device("cpu")
-    waveforms = {}
-    for field in ("audio", "reference", "prompt"):
-        if (waveform := getattr(clip, field)) is not None:
-            if not waveform.isfinite().all():
-                raise UsageError(f"The {field} of {clip.name or 'a clip'} holds NaN or infinity.")
-            waveforms[field] = waveform.detach().to(device, torch.float32)
+def on_host(nest: Any) -> Any:
+    """Lists and dicts with their tensors on the CPU, from one copy for each device and type."""
+    kinds: dict[object, list[Tensor]] = defaultdict(list)
+    apply_to_collection(nest, Tensor, lambda x: None if x.is_cpu else kinds[x.device, x.dtype].append(x))
+    copies: dict[int, Tensor] = {}
+    for tensors in kinds.values():
+        parts = torch.cat([x.flatten() for x in tensors]).cpu().split([x.numel() for x in tensors])
+        copies |= {id(x): part.view(x.shape) for x, part in zip(tensors, parts, strict=True)}
+    return apply_to_collection(nest, Tensor, lambda x: copies.get(id(x), x))
+
+
+def _waveforms(clip: Clip) -> dict[str, Tensor]:
+    fields = {"audio": clip.audio, "reference": clip.reference, "prompt": clip.prompt}
+    return {field: waveform.detach().float() for field, waveform in fields.items() if waveform is not None}
+
+
+def _checked(clip: Clip, waveforms: dict[str, Any]) -> Clip:
+    for field, waveform in waveforms.items():
+        if not np.isfinite(waveform.numpy()).all():  # several times as fast as PyTorch's
+            raise UsageError(f"The {field} of {clip.name or 'a clip'} holds NaN or infinity.")
     return replace(clip, **waveforms)
 
 
@@ -76,10 +132,12 @@ def lengths_differ(clip: Clip) -> bool:
     return clip.reference is not None and abs(len(clip.audio) - len(clip.reference)) > limit
 
 
-def common_length(clip: Clip, scores: str) -> int:
-    """How many samples can be compared frame by frame: 0 without a reference, or with a warning."""
+def paired(clip: Clip, scores: str, align: Align = "none") -> list[Tensor]:
+    """The clip and its reference, cut to one length unless they will be warped; or nothing to compare."""
     if clip.reference is None:
-        return 0
+        return []
+    if align == "dtw":
+        return [clip.audio, clip.reference]
     if lengths_differ(clip):
         # The text names no clip, so that Python shows it once and not for every clip of a set.
         warnings.warn(
@@ -88,5 +146,6 @@ def common_length(clip: Clip, scores: str) -> int:
             LengthWarning,
             stacklevel=2,
         )
-        return 0
-    return min(len(clip.audio), len(clip.reference))
+        return []
+    samples = min(len(clip.audio), len(clip.reference))
+    return [clip.audio[:samples], clip.reference[:samples]] if samples else []

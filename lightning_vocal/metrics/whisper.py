@@ -1,6 +1,7 @@
 """Whisper, through transformers: a transcript and the encoder's frames for sounds of any length."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lightning_vocal.audio import resample
 from lightning_vocal.errors import UsageError, import_extra
+from lightning_vocal.kernels import PackedConv2d, can_pack
 from lightning_vocal.metrics.cache import Sound
 
 WHISPER_SOURCE = "openai/whisper-small"
@@ -49,6 +51,10 @@ class Whisper:
                 f"The Whisper model {source} cannot be loaded from the hub or from a folder: {error}"
             ) from error
         self._model, self._device, self._settings = model.to(device).eval(), device, model.generation_config
+        if device.type == "cpu" and can_pack(torch.float32):
+            # For so few rows, the product with the vocabulary takes a third of the time as a convolution.
+            words = PackedConv2d(model.proj_out.weight.detach()[:, None, None], None)
+            model.proj_out.forward = lambda x: words(x[:, :, None], relu=False)[:, :, 0]
         tokens = getattr(self._settings, "lang_to_id", None) or {}  # none in a model of English alone
         self._languages: dict[str, int] = {token.strip("<|>"): value for token, value in tokens.items()}
 
@@ -65,49 +71,41 @@ class Whisper:
     def embed(self, sounds: Sequence[Sound]) -> list[Tensor]:
         """The encoder's output for each sound, `(frames, features)` on the CPU, without that for padding."""
         parts: list[list[Tensor]] = [[] for _ in sounds]
-        for owners, samples, encoded in self._encode(sounds):
+        for owners, samples, encoded in self._encode(dict(enumerate(map(_resampled, sounds)))):
             for owner, length, frames in zip(owners, samples, encoded.cpu(), strict=True):
                 parts[owner].append(frames[: length // _FRAME])
         return [torch.cat(frames) for frames in parts]
 
-    def transcribe(self, sounds: Sequence[Sound], languages: Sequence[str | None]) -> list[tuple[str, str]]:
+    def transcribe(self, sounds: Sequence[Sound]) -> list[tuple[str, str]]:
         """Each sound's language and text. A language that is None is detected in the sound's first window.
 
         Whisper invents words for silence, so that is cut out first. A silent sound has no text or language.
         """
-        sounds = [(without_silence(resample(audio.cpu(), rate, _RATE)), _RATE) for audio, rate in sounds]
-        codes = dict(enumerate(languages))
+        audible = [without_silence(_resampled(sound)) for sound in sounds]
+        codes = [sound.language for sound in sounds]
         texts: list[list[str]] = [[] for _ in sounds]
-        for owners, samples, encoded in self._encode(sounds, skip_empty=True):
+        for owners, samples, encoded in self._encode({i: x for i, x in enumerate(audible) if len(x)}):
             if any(codes[owner] is None for owner in owners):
                 for owner, heard in zip(owners, self._detect(encoded), strict=True):
                     codes[owner] = codes[owner] or heard
             limits = [_BASE_TOKENS + _TOKENS_A_SECOND * length // _RATE for length in samples]
             rows = self._decode(encoded, [self._prompt(codes[owner]) for owner in owners], limits)
+            decode = partial(self._processor.tokenizer.decode, clean_up_tokenization_spaces=False)
             for owner, row in zip(owners, rows, strict=True):
-                texts[owner].append(
-                    self._processor.tokenizer.decode(
-                        row, skip_special_tokens=True, clean_up_tokenization_spaces=False
-                    ).strip()
-                )
+                texts[owner].append(decode(row, skip_special_tokens=True).strip())
         return [(codes[owner] or "", " ".join(filter(None, parts))) for owner, parts in enumerate(texts)]
 
-    def _encode(
-        self, sounds: Sequence[Sound], skip_empty: bool = False
-    ) -> Iterator[tuple[Sequence[int], list[int], Tensor]]:
+    def _encode(self, sounds: dict[int, Tensor]) -> Iterator[tuple[Sequence[int], list[int], Tensor]]:
         """Yield batches of windows: whose they are, their lengths, and `(windows, frames, features)`."""
-        windows = [
-            (owner, window)
-            for owner, (audio, rate) in enumerate(sounds)
-            for window in cut_at_pauses(resample(audio.cpu(), rate, _RATE))
-            if len(window) or not skip_empty
-        ]
+        windows = [(owner, window) for owner, audio in sounds.items() for window in cut_at_pauses(audio)]
         for first in range(0, len(windows), _BATCH_WINDOWS):
             owners, batch = zip(*windows[first : first + _BATCH_WINDOWS], strict=True)
             mels = self._processor.feature_extractor(
                 [window.numpy() for window in batch], sampling_rate=_RATE, return_tensors="pt"
             ).input_features
-            encoded = self._model.model.encoder(mels.to(self._device)).last_hidden_state
+            # On the CPU a window at a time, which nearly stays in its cache.
+            parts = mels.to(self._device).split(1 if self._device.type == "cpu" else len(mels))
+            encoded = torch.cat([self._model.model.encoder(part).last_hidden_state for part in parts])
             yield owners, [len(window) for window in batch], encoded
 
     def _detect(self, encoded: Tensor) -> list[str]:
@@ -132,7 +130,7 @@ class Whisper:
         banned, tokens = banned.to(self._device), torch.tensor(prompts, device=self._device)
         room = self._model.config.max_target_positions - len(prompts[0])
         rows: list[list[int]] = [[] for _ in prompts]
-        running, cache = set(range(len(rows))), None
+        running, cache = list(range(len(rows))), None
         # The argument's name depends on the version of transformers.
         name = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
         for step in range(room):
@@ -144,12 +142,19 @@ class Whisper:
                 logits[:, settings.begin_suppress_tokens or []] = -torch.inf
             tokens = logits.argmax(1, keepdim=True)
             latest = tokens[:, 0].tolist()
-            running = {index for index in running if latest[index] != end and step < limits[index]}
-            if not running:
+            kept = [i for i, index in enumerate(running) if latest[i] != end and step < limits[index]]
+            if not kept:
                 break
-            for index in running:
-                rows[index].append(latest[index])
+            if len(kept) < len(running):  # most of a step is reading each row's keys and values
+                cache.batch_select_indices(torch.tensor(kept, device=self._device))
+                running, tokens, encoded = [running[i] for i in kept], tokens[kept], encoded[kept]
+            for index, i in zip(running, kept, strict=True):
+                rows[index].append(latest[i])
         return rows
+
+
+def _resampled(sound: Sound) -> Tensor:
+    return resample(sound.audio, sound.sample_rate, _RATE)
 
 
 def without_silence(audio: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from lightning_vocal.metrics import mcd
+
 
 def sing(midi, seconds=0.3, rate=16000, *, vibrato=0.3, seed=0):
     """One note of `seconds` for each pitch in `midi` (None is a rest), each on a vowel of its own."""
@@ -25,3 +27,7 @@ def sing(midi, seconds=0.3, rate=16000, *, vibrato=0.3, seed=0):
 
 def hertz(midi):
     return 440 * 2 ** ((midi - 69) / 12)
+
+
+def mel_cepstra(audio, rate):
+    return mcd.mel_cepstra([audio], rate, audio.device)[0]

@@ -22,7 +22,7 @@ from lightning_vocal.metrics import (
     MelDistance,
     PitchAccuracy,
 )
-from lightning_vocal.metrics.cache import ReferenceCache
+from lightning_vocal.metrics.cache import ReferenceCache, Sound
 from lightning_vocal.metrics.waveforms import LengthWarning
 from tests.metrics.bundled import FRAME_WISE, METRICS, take
 from tests.metrics.sounds import sing
@@ -193,7 +193,10 @@ def test_a_reference_is_analysed_once_and_found_by_content():
 def test_the_cache_drops_the_least_recently_used_and_never_passes_its_bound():
     cache, made = ReferenceCache(max_bytes=12000), []
     for size in (1000, 1001, 1000, 1002, 1000, 1001, 9000, 9000, 1000):  # two of the small ones fit
-        value = cache.get(lambda audio, rate: made.append(len(audio)) or audio + 1, torch.zeros(size), 8000)
+        (value,) = cache.analysed(
+            lambda new: [made.append(len(sound.audio)) or sound.audio + 1 for sound in new],
+            [Sound(torch.zeros(size), 8000, is_reference=True)],
+        )
         assert value.tolist() == [1] * size
-        assert cache.bytes <= 12000
+        assert cache.currsize <= 12000
     assert made == [1000, 1001, 1002, 1001, 9000, 9000]

@@ -8,7 +8,7 @@ from lightning_vocal.audio import load_audio
 from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import dtw
 from lightning_vocal.metrics.dtw import warping_path
-from lightning_vocal.metrics.mcd import mel_cepstra
+from tests.metrics.sounds import mel_cepstra
 
 
 def exact_cost(x, y):

@@ -57,7 +57,7 @@ def test_a_predictor_gets_its_rate_and_scores_each_reference_once():
     ]
     for _ in range(2):
         assert metric.score(clips) == [{"mos": 800, "mos_reference": 1600}, {"mos": 100}, {}]
-    assert metric._loaded[0].calls == 5
+    assert metric._loaded.calls == 5
     assert clips[1].audio.all()  # though the predictor works in place
     metric.unload()
 

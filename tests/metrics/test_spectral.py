@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from lightning_vocal.audio import Clip, MelSpec, load_audio
 from lightning_vocal.audio.io import resample
 from lightning_vocal.metrics import Duration, MelCepstralDistortion, MelDistance, MultiResolutionSTFT
-from lightning_vocal.metrics.mcd import mel_cepstra
-from tests.metrics.sounds import sing
+from tests.metrics.sounds import mel_cepstra, sing
 
 CHANGES = {
     "half_gain": lambda x: x / 2,

@@ -15,7 +15,7 @@ from lightning_vocal.cli import main
 from lightning_vocal.vocoder import SingingVocoder, export_vocoder
 from tests.gan.toys import make_trainer, weights
 from tests.metrics.sounds import sing
-from tests.second_device.device import DEVICE, trainer_options, without_float64
+from tests.second_device.device import DEVICE, counting, trainer_options, without_float64
 from tests.second_device.step import count_step
 from tests.vocoder.networks import GENERATORS, loaders, small_discriminator
 
@@ -76,6 +76,28 @@ def every_metric(segmenter, embedder, whisper):
         assert expected and {k: v.item() for k, v in metric.compute().items()} == pytest.approx(
             expected, rel=1e-3
         )
+
+
+def a_batch_is_scored_in_a_few_syncs():
+    """One copy of the waveforms and one of the results. MCD also asks which frames are still moving."""
+    pairs = [(sing([60 + i], seed=i), sing([60, None], 0.15 + i / 200)) for i in range(4)]
+    clips = [Clip(audio, 16000, reference, notes=[(0, 0.3, 60)]) for audio, reference in pairs]
+    there = [
+        replace(clip, audio=clip.audio.to(DEVICE), reference=clip.reference.to(DEVICE)) for clip in clips
+    ]
+    for build, most in {
+        metrics.MelDistance: 2,
+        metrics.MultiResolutionSTFT: 2,
+        metrics.PitchAccuracy: 2,
+        metrics.ScoreAccuracy: 2,
+        metrics.Periodicity: 3,
+        metrics.MelCepstralDistortion: 2 + 8,  # Newton's steps, which the clips share; pure tones take 7
+    }.items():
+        build().score(there[:1])  # mel filters are sent once in a process
+        with counting() as counts:
+            rows = build().score(there)
+        assert counts.syncs.total() <= most, counts.syncs
+        assert all(rows) and rows == [pytest.approx(row, rel=1e-4) for row in build().score(clips)]
 
 
 def the_commands(segmenter):

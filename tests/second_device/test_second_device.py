@@ -33,6 +33,10 @@ def test_a_step_syncs_twice_and_launches_little(check):
     check("a_step_syncs_twice_and_launches_little", True)
 
 
+def test_a_batch_is_scored_in_a_few_syncs(check):
+    check("a_batch_is_scored_in_a_few_syncs", True)
+
+
 @with_and_without_float64
 def test_fit_and_resume(check, has_float64):
     check("fit_and_resume", has_float64)
