@@ -92,8 +92,12 @@ def embedding_weights(data):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kernel_device(request):
-    """Where kernels run: under the interpreter, and on a GPU."""
+def kernel_device(request, monkeypatch):
+    """Where kernels run: under the interpreter, which is made to refuse races, and on a GPU."""
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("kernels are compiled for the GPU here, not interpreted")
+    if request.param == "cpu":
+        from tests.kernels.hazards import refuse_races
+
+        refuse_races(monkeypatch)
     return torch.device(request.param)

@@ -19,6 +19,7 @@ from lightning_vocal.kernels import PackedConv2d, can_pack, conv2d, stats_pool
 
 EMBEDDER_SOURCE = "pyannote/wespeaker-voxceleb-resnet34-LM"
 
+_MAX_MASKS = 4096  # of a window; it keeps every offset in a kernel within 32 bits
 _STRIDES = {name: stride for name, _, _, stride in BLOCKS}
 
 
@@ -167,3 +168,5 @@ def _check_masks(masks: Tensor | None, windows: int) -> None:
         raise UsageError(
             f"masks must have the shape ({windows}, speakers, length), not {tuple(masks.shape)}."
         )
+    if masks is not None and masks.shape[1] > _MAX_MASKS:
+        raise UsageError(f"A window takes at most {_MAX_MASKS:,} masks, not {masks.shape[1]:,}.")
