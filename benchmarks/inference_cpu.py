@@ -1,8 +1,13 @@
-"""Both models on two CPU threads, beside ONNX Runtime and plain PyTorch on the same weights.
+"""Both models on two CPU threads, beside ONNX Runtime, OpenVINO and plain PyTorch on the same weights.
 
-The contenders take turns, so that a busy moment costs them alike; each figure is a median.
+    pip install openvino
+    python -m benchmarks.inference_cpu [FOLDER]
+
+The contenders take turns, so that a busy moment costs them alike; each figure is a median. The ten minutes
+are the recordings in FOLDER end to end, or else speech.
 """
 
+import argparse
 import statistics
 import tempfile
 import time
@@ -10,11 +15,13 @@ import warnings
 from pathlib import Path
 
 import onnxruntime
+import openvino
 import torch
 from safetensors.torch import load_file
 
 from benchmarks.inference_inputs import EMBEDDING, markdown, recording, segmentation, windows
 from benchmarks.plain_models import ResNet34
+from lightning_vocal.audio import find_recordings, load_audio
 from lightning_vocal.inference import Embedder, Segmenter
 
 THREADS = 2
@@ -28,12 +35,33 @@ def runtime(path):
     return lambda x: torch.from_numpy(session.run(None, {name: x.contiguous().numpy()})[0])
 
 
+def vino(path):
+    """OpenVINO in fp32, in its two modes: one request on all threads, and a part of the batch on each."""
+    options = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    alone, apart = (openvino.compile_model(path, "CPU", options | {"NUM_STREAMS": n}) for n in (1, THREADS))
+    requests = [apart.create_infer_request() for _ in range(THREADS)]
+
+    def whole(x):
+        return torch.from_numpy(alone(x.contiguous().numpy())[0])
+
+    def in_parts(x):
+        if len(x) < THREADS:
+            return whole(x)
+        for request, part in zip(requests, x.tensor_split(THREADS), strict=True):
+            request.start_async(part.contiguous().numpy())
+        for request in requests:
+            request.wait()
+        return torch.cat([torch.from_numpy(request.get_output_tensor(0).data) for request in requests])
+
+    return {"openvino": whole, "openvino streams": in_parts}
+
+
 def race(job, x, turns, calls=1, **contenders):
     """Milliseconds for each contender, and how many times faster ours is."""
     times, results = {name: [] for name in contenders}, {}
     for _ in range(turns):
         for name, run in contenders.items():
-            time.sleep(0.1)  # both libraries' idle threads spin for a while
+            time.sleep(0.1)  # the libraries' idle threads spin for a while
             for _ in range(calls):
                 start = time.perf_counter()
                 results[name] = run(x)
@@ -49,45 +77,51 @@ def race(job, x, turns, calls=1, **contenders):
     return row
 
 
-def segmenting():
-    ours, session = Segmenter.from_pretrained(segmentation()), runtime(segmentation())
+def segmenting(long):
+    ours = Segmenter.from_pretrained(segmentation())
+    engines = {"onnxruntime": runtime(segmentation())} | vino(segmentation())
 
-    def theirs(x):
-        return torch.cat([session(batch[:, None]) for batch in x.split(32)])
+    def in_batches(run, cut=lambda x: x):
+        return lambda x: torch.cat([run(batch[:, None]) for batch in cut(x).split(32)])
 
-    yield race("segment 1 window", windows(1), 40, 5, ours=ours, onnxruntime=theirs)
-    yield race("segment 32 windows", windows(32), 11, ours=ours, onnxruntime=theirs)
-    yield race(
-        "segment 10 minutes",
-        recording(600),
-        1,
-        ours=ours.slide,
-        onnxruntime=lambda x: theirs(x.unfold(0, 160_000, 16_000)),
-    )
+    theirs = {name: in_batches(run) for name, run in engines.items()}
+    yield race("segment 1 window", windows(1), 15, 5, ours=ours, **theirs)
+    yield race("segment 32 windows", windows(32), 5, ours=ours, **theirs)
+    theirs = {name: in_batches(run, lambda x: x.unfold(0, 160_000, 16_000)) for name, run in engines.items()}
+    yield race("segment 10 minutes", long, 1, ours=ours.slide, **theirs)
 
 
 def embedding():
     ours, plain = Embedder.from_pretrained(EMBEDDING), ResNet34(load_file(EMBEDDING))
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         plain.export(Path(folder, "model.onnx"))
-        theirs = runtime(Path(folder, "model.onnx"))
+        theirs = {"onnxruntime": runtime(Path(folder, "model.onnx"))} | vino(Path(folder, "model.onnx"))
     fbank = ours.fbank(windows(8))
-    yield race("embed 1 window", fbank[:1], 7, 3, ours=ours, onnxruntime=theirs, pytorch=plain)
-    yield race("embed 8 windows", fbank, 5, ours=ours, onnxruntime=theirs, pytorch=plain)
+    yield race("embed 1 window", fbank[:1], 5, 3, ours=ours, **theirs, pytorch=plain)
+    yield race("embed 8 windows", fbank, 3, ours=ours, **theirs, pytorch=plain)
     if torch.cpu._is_avx512_bf16_supported():  # other processors only emulate it
         yield race(
             "embed 8 windows, bf16",
             fbank,
             5,
             ours=Embedder.from_pretrained(EMBEDDING, math="bf16"),
-            onnxruntime=theirs,
+            **theirs,
         )
     else:
         print("This processor has no bf16 arithmetic, so that row is left out.")
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", nargs="?")
+    long = recording(600)
+    if folder := parser.parse_args().folder:
+        long = torch.cat([load_audio(path, 16_000)[0] for path in find_recordings(folder)])[: len(long)]
     torch.set_num_threads(THREADS)
     with torch.no_grad():
-        print(markdown([*segmenting(), *embedding()]))
-    print(f"torch {torch.__version__}, onnxruntime {onnxruntime.__version__}")
+        print(markdown([*segmenting(long), *embedding()]))
+    print(*(f"{module.__name__} {module.__version__}" for module in (torch, onnxruntime, openvino)), sep=", ")
+
+
+if __name__ == "__main__":
+    main()
