@@ -2,7 +2,7 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_vocal.compat import PortableCallback
+from lightning_vocal.compat import PortableCallback, weight_averagers
 from lightning_vocal.distributed import prepare_for_inference, reshard
 
 
@@ -13,6 +13,10 @@ class FSDPReshard(PortableCallback):
     an edit to them is lost; the forward stays on record, which can hang the next step; and if it was the
     first and ran under `inference_mode`, the model can no longer be trained. Without FSDP2 this does nothing.
     """
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
+        if weight_averagers(trainer):  # they read every parameter, and a frozen network is still gathered
+            reshard(pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         prepare_for_inference(pl_module)

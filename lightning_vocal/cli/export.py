@@ -5,12 +5,14 @@ from typing import Literal
 
 from lightning_vocal.cli.arguments import check_flag
 
+Format = Literal["safetensors", "openvpi", "onnx", "openutau", "dsvocoder", "espnet", "checkpoint"]
+
 
 def export(
     checkpoint: str,
     out: Path,
     *,
-    format: Literal["safetensors", "openvpi", "onnx", "openutau", "dsvocoder", "espnet"] | None = None,
+    format: Format | None = None,
     no_noise: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -21,30 +23,29 @@ def export(
         out: A .safetensors, .onnx, .oudep (OpenUtau) or .pth (ESPnet) file, or a folder.
         format: By default, OUT's extension tells. openvpi is what DiffSinger, DDSP-SVC and so-vits-svc read.
             dsvocoder is the folder that a voicebank ships its vocoder in. It, onnx and openutau need the
-            `onnx` extra. espnet is for an ESPnetGANModule's checkpoint.
+            `onnx` extra. espnet is for an ESPnetGANModule's checkpoint. checkpoint makes one ordinary file
+            of any module's sharded checkpoint.
         no_noise: For onnx, openutau and dsvocoder, write a graph that draws no random numbers.
         overwrite: Replace an earlier export, but never an input or any other file.
     """
     is_graph = format == "dsvocoder" or out.suffix.lower() in (".onnx", ".oudep")
     check_flag(is_graph or not no_noise, "--no-noise is for onnx and openutau, and for dsvocoder")
 
-    from lightning_vocal.vocoder import (
-        check_export,
-        export_espnet,
-        export_vocoder,
-        find_weights,
-        load_vocoder,
-    )
+    from lightning_vocal import vocoder
 
-    weights = find_weights(checkpoint)
+    weights = vocoder.find_weights(checkpoint)
+    if format == "checkpoint":
+        vocoder.export_checkpoint(weights, out, overwrite)
+        print(f"Wrote {out} from {weights}.")
+        return
     if format == "espnet" or (format is None and out.suffix.lower() == ".pth"):
-        export_espnet(weights, out, overwrite)
+        vocoder.export_espnet(weights, out, overwrite)
         print(f"Wrote {out} from {weights}, for ESPnet.")
         return
-    check_export(out, format, overwrite, inputs=[weights, weights.with_name("config.json")])
-    generator = load_vocoder(weights)
+    vocoder.check_export(out, format, overwrite, inputs=[weights, weights.with_name("config.json")])
+    generator = vocoder.load_vocoder(weights)
     generator.stochastic = not no_noise
-    export_vocoder(generator, out, format=format, overwrite=overwrite)
+    vocoder.export_vocoder(generator, out, format=format, overwrite=overwrite)
     spec, count = generator.mel_spec, sum(weight.numel() for weight in generator.parameters())
     control = ", pitch-controllable" if generator.arguments.get("pitch_controllable") else ""
     print(

@@ -40,12 +40,15 @@ from lightning_vocal.compat.evaluation import (
 from lightning_vocal.compat.fsdp import (
     clear_forward_state,
     convert_batch_norms,
+    gathered_dtype,
     has_gathered,
     initialize_as_root,
     is_initialized,
     materialize,
     no_reshard_after_forward,
     set_data_parallel_size,
+    shard_average,
+    weight_averagers,
 )
 from lightning_vocal.compat.patches import Patches
 from lightning_vocal.compat.training import (

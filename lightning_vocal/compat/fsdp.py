@@ -4,11 +4,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.init import _materialize_distributed_module
 from lightning.pytorch.strategies import Strategy
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from lightning_vocal.compat.packages import lightning_class
+from lightning_vocal.errors import UsageError
 
 
 def _param_groups(module: FSDPModule) -> list[Any]:
@@ -76,6 +80,25 @@ def convert_batch_norms(strategy: Strategy, module: nn.Module) -> None:
 def materialize(strategy: Strategy, module: nn.Module) -> None:
     """Allocate and initialize what was built on the meta device."""
     _materialize_distributed_module(module, strategy.root_device)
+
+
+def gathered_dtype(module: FSDPModule) -> Any:
+    return module._get_fsdp_state()._mp_policy.param_dtype
+
+
+def weight_averagers(trainer: Any) -> list[Any]:
+    return [each for each in trainer.callbacks if lightning_class(each, "WeightAveraging")]
+
+
+def shard_average(averager: Any, module: nn.Module) -> None:
+    """Make the copy that a WeightAveraging took before `module` was sharded a copy of this rank's shards."""
+    if averager._device not in (None, torch.device("meta"), module.device):
+        raise UsageError("Under FSDP2Strategy the average stays beside the shards. Give it no other device.")
+    average = averager._average_model
+    average.n_averaged = torch.tensor(0, device="cpu")
+    for kind in (nn.Module.parameters, nn.Module.buffers):
+        for old, new in zip(kind(average.module), kind(module), strict=True):
+            torch.utils.swap_tensors(old, new.detach().clone())
 
 
 def set_data_parallel_size(strategy: Any, size: int) -> None:

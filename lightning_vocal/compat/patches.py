@@ -77,6 +77,10 @@ def _loops_with_a_clock(trainer: Any) -> list[Any]:
     return [loop] if has_clocks and "_should_check_val_fx" not in vars(loop) else []
 
 
+def _evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+
+
 def _spawning_launchers(trainer: Any) -> list[Any]:
     return [launcher] if isinstance(launcher := trainer.strategy.launcher, _MultiProcessingLauncher) else []
 
@@ -103,10 +107,16 @@ PATCHES = {
         _offer_to_helper,
     ),
     "open loaders": Patch(
-        lambda trainer: [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop],
+        _evaluation_loops,
         "reset",
         "A seeded validation draws none of training's random numbers. Loaders start before any hook.",
         _inside_helper,
+    ),
+    "gather last": Patch(
+        _evaluation_loops,
+        "on_run_start",
+        "Shards are gathered after every hook that may swap an average into them. No hook comes later.",
+        _then_helper,
     ),
     "log at the right step": Patch(
         lambda trainer: [trainer._logger_connector],

@@ -16,10 +16,16 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A whole tensor that every rank holds, on the device of `model` and sharded as it is."""
-    if isinstance(model, DTensor):
-        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
-    return tensor.to(model.device)
+    """A copy of `tensor` on the device of `model` and sharded as it is; or itself, if it is sharded so.
+
+    Every rank must hold it whole, or else all must call this.
+    """
+    if not isinstance(model, DTensor):
+        return whole(tensor).to(model.device, copy=True)
+    layout = model.device_mesh, model.placements
+    if isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements) == layout:
+        return tensor
+    return distribute_tensor(whole(tensor), *layout, src_data_rank=None).clone()
 
 
 def shard_count(tensor: Tensor) -> int:

@@ -32,7 +32,7 @@ class MovingAverage:
         if self.decay is None:
             self.load({})  # a loaded average would go stale
         else:
-            self._parameters, self._local_averages = self._pair_with(generator)
+            self._parameters, self._local_averages = self._pair_with(generator, copy=True)
 
     def update(self) -> None:
         if self.decay is not None:
@@ -70,21 +70,21 @@ class MovingAverage:
         if self._training_weights is not None:
             with self.suspended(generator):
                 checkpoint["state_dict"] = copy.deepcopy(trainer.strategy.lightning_module_state_dict())
-        return self.gathered(generator)
+        left_to_strategy = trainer is not None and getattr(trainer.strategy, "saves_shards", False)
+        return self.by_name(generator, gather=not left_to_strategy)
 
-    def gathered(self, generator: nn.Module) -> dict[str, Tensor]:
-        """The averages as whole tensors on the CPU, under every name of a tied parameter. A collective."""
+    def by_name(self, generator: nn.Module, gather: bool = True) -> dict[str, Tensor]:
+        """The averages, under every name of a tied parameter. To gather them on the CPU is a collective."""
         if not self._averages:
             return {}
-        averages = {
-            parameter: whole(self._averages[uncompiled(name)]).to("cpu", copy=True)
-            for name, parameter in generator.named_parameters()
-        }
+        averages = {weight: self._averages[uncompiled(name)] for name, weight in generator.named_parameters()}
+        if gather:
+            averages = {weight: whole(average).to("cpu", copy=True) for weight, average in averages.items()}
         named = generator.named_parameters(remove_duplicate=False)
         return {uncompiled(name): averages[parameter] for name, parameter in named}
 
     def load(self, averages: dict[str, Tensor]) -> None:
-        self._averages = {name: average.clone() for name, average in averages.items()}
+        self._averages = dict(averages)  # `start` copies them, once they are sharded
 
     # Evaluation may run in inference mode. What is made there cannot be used in training afterwards.
     @torch.inference_mode(False)
@@ -102,7 +102,7 @@ class MovingAverage:
                 local(parameter).copy_(weight)
             self._training_weights = None
 
-    def _pair_with(self, network: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    def _pair_with(self, network: nn.Module, copy: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         """Return the parameters and this rank's part of their averages."""
         parameters: list[Tensor] = []
         averages = []
@@ -111,8 +111,8 @@ class MovingAverage:
             average = self._averages.get(name)
             if average is None or average.shape != weight.shape:  # new, or a checkpoint was loaded loosely
                 average = weight.clone()
-            elif type(average) is not type(weight) or average.device != weight.device:
-                average = laid_out_like(whole(average), weight)
+            elif copy or type(average) is not type(weight) or average.device != weight.device:
+                average = laid_out_like(average, weight)
             self._averages[name] = average.to(torch.promote_types(weight.dtype, torch.float32))
             parameters.append(parameter)
             averages.append(local(self._averages[name]))

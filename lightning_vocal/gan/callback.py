@@ -186,10 +186,7 @@ class GANCallback(Callback):
         return [each for each in self.optimizations if each.name in self.resume.progress.finite_at]
 
     def _check_settings(self, trainer: Trainer, module: LightningModule) -> None:
-        averagers = [
-            each for each in compat.callbacks_of(trainer) if compat.lightning_class(each, "WeightAveraging")
-        ]
-        if averagers and self.average.decay is not None:
+        if compat.weight_averagers(trainer) and self.average.decay is not None:
             rank_zero_warn(
                 "Validation uses WeightAveraging's weights, and not ema_decay's. Keep one of the two."
             )

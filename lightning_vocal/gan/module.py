@@ -313,7 +313,7 @@ class GANModule(LightningModule):
         return [each.optimizer for each in ours], [each.scheduler for each in ours if each.scheduler]
 
     def _state_for_parent(self) -> dict[str, Any]:
-        return {_SPAWNED_KEY: (self.global_step, self._gan.average.gathered(self.generator))}
+        return {_SPAWNED_KEY: (self.global_step, self._gan.average.by_name(self.generator))}
 
     def on_validation_model_zero_grad(self) -> None:
         # The only hook before the validation loader draws its seed.

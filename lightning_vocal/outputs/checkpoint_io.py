@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
+from lightning_vocal.outputs.record import delete, is_sharded, main_file
 from lightning_vocal.outputs.run import DAMAGE, UNTRUSTED, RunFolder
+from lightning_vocal.outputs.sharded import SHARDS_KEY, atomic_index, read_shards, save_file
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -22,34 +26,47 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     Attributes:
         run: Its record gets each checkpoint that is saved in one of its folders.
         weights_only: Refuse to load objects that could run code. Only Lightning 2.6 has an argument for it.
+        empty_shard: Makes an empty sharded tensor. With it, no rank is to hold a whole checkpoint.
     """
 
     run: RunFolder | None = None
     weights_only = True
+    empty_shard: Callable[..., torch.Tensor] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if is_url(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
+        self.write(checkpoint, Path(path))
+
+    def write(self, checkpoint: dict[str, Any], path: Path, shards: Path | None = None) -> None:
+        """Write a whole checkpoint, or the index of `shards`."""
         run = self._run_of(path)
-        path = run.free_path(Path(path)) if run else path
-        with run.writing(path, step=checkpoint.get("global_step")) if run else atomic_path(path) as temporary:
-            try:
-                with temporary.open("wb") as file:
-                    torch.save(checkpoint, file)
-            except RuntimeError as error:  # on a full disk, closing the archive fails too
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        path = run.free_path(path) if run else path
+        with atomic_index(path, shards) if shards else atomic_path(path) as temporary:
+            save_file(checkpoint, temporary)
+            if run:
+                run.add(path, temporary, step=checkpoint.get("global_step"))
+            if is_sharded(path) and not shards:
+                delete(path)
 
     def remove_checkpoint(self, path: Any) -> None:
         run = self._run_of(path)
         if run is None or Path(path).is_symlink() or run.owns(Path(path)):
             super().remove_checkpoint(path)
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *_: Any, weights_only: bool | None = None, **__: Any) -> Any:
+        weights_only = self.weights_only if weights_only is None else weights_only
         try:
-            with fsspec.open(path, "rb", expand=False) if is_url(path) else Path(path).open("rb") as file:
-                checkpoint = torch.load(file, "cpu", weights_only=self.weights_only)
-        except FileNotFoundError:
+            if is_url(path):
+                with fsspec.open(path, "rb", expand=False) as file:
+                    checkpoint = torch.load(file, "cpu", weights_only=weights_only)
+            else:
+                mapped = bool(self.empty_shard) and zipfile.is_zipfile(path)
+                checkpoint = torch.load(main_file(Path(path)), "cpu", weights_only=weights_only, mmap=mapped)
+            if isinstance(checkpoint, dict) and SHARDS_KEY in checkpoint:
+                checkpoint = read_shards(Path(path), checkpoint, self.empty_shard or torch.empty)
+        except (FileNotFoundError, UsageError):
             raise
         except pickle.UnpicklingError:
             raise UsageError(UNTRUSTED.format(path)) from None

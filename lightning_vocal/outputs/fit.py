@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.outputs.checkpoint_io import AtomicCheckpointIO, is_url
+from lightning_vocal.outputs.record import delete
 from lightning_vocal.outputs.run import RunFolder, checkpoint_steps, save_config, saved_configs
 
 
@@ -125,10 +126,10 @@ class OpenRun(Callback):
             for path in plan.adopts:
                 run.add(path)
             if isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):  # no other keeps the record
-                start = Path(plan.start) if plan.start and Path(plan.start).is_file() else None
+                start = Path(plan.start) if plan.start and Path(plan.start).exists() else None
                 run.note_start(start, plan.keeps, plan.afresh)
             for path in (*plan.replaces, *run.files(".*.part")):
-                path.unlink(missing_ok=True)
+                delete(path)
         self._new_config = folder and save_config(folder, self.config)
         if self._new_config and run is not None:
             run.add(self._new_config)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from lightning_vocal.errors import UsageError, require_readable
 from lightning_vocal.files import PART_NAME, atomic_path, naming, part_prefix, require_writable
 
 RECORD_NAME = ".lightning-vocal.jsonl"
+INDEX_NAME = "index.pt"  # in the folder of a sharded checkpoint
 FORMAT_VERSION = 1
 
 _STALE_SECONDS = 24 * 3600  # a temporary file that has not changed for this long has lost its writer
@@ -76,13 +78,13 @@ class Outputs:
 
     def owns(self, path: Path) -> bool:
         """Whether this command wrote the file, and nobody has changed it since."""
-        if not path.is_file() or path.is_symlink():
+        if not (file := main_file(path)).is_file() or path.is_symlink():
             return False
-        status = path.stat()
+        status = file.stat()
         lines = [line for line in self._versions.get(self._key(path), []) if line["size"] == status.st_size]
         if any(line["mtime_ns"] == status.st_mtime_ns for line in lines):
             return True
-        return bool(lines) and _digest(path) in (line["sha256"] for line in lines)  # a copy has other times
+        return bool(lines) and _digest(file) in (line["sha256"] for line in lines)  # a copy has other times
 
     def earlier(self) -> list[Path]:
         """The recorded files that are still as they were written."""
@@ -104,8 +106,9 @@ class Outputs:
 
     def add(self, path: Path, written: Path | None = None, **facts: Any) -> None:
         """Record a file that has just been written, or that `written` is about to be renamed to."""
-        status, key = (written or path).stat(), self._key(path)
-        content = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "sha256": _digest(written or path)}
+        file = written or main_file(path)
+        status, key = file.stat(), self._key(path)
+        content = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "sha256": _digest(file)}
         self._versions[key].append(self.note(path=key, **content, **facts))
 
     def note(self, **facts: Any) -> dict[str, Any]:
@@ -145,6 +148,22 @@ class Outputs:
                             part.unlink()
         for part in self._parts[path.parent].pop(part_prefix(path), []):
             part.unlink(missing_ok=True)
+
+
+def is_sharded(path: Path) -> bool:
+    return (path / INDEX_NAME).is_file()
+
+
+def main_file(path: Path) -> Path:
+    """`path`, or the index that stands for it if it is a sharded checkpoint."""
+    return path / INDEX_NAME if path.is_dir() else path
+
+
+def delete(path: Path) -> None:
+    """Delete a file, a link or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:

@@ -18,7 +18,7 @@ from typing import Any
 from lightning_vocal import locks
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path, require_writable
-from lightning_vocal.outputs.record import Outputs
+from lightning_vocal.outputs.record import Outputs, main_file
 
 CONFIG_HEADER = "# Saved by lightning-vocal fit."
 UNTRUSTED = (
@@ -87,7 +87,7 @@ class RunFolder(Outputs):
     def free_path(self, path: Path) -> Path:
         """`path`, or a name like it if a file that is not ours is there."""
         free, number = path, 0
-        while free.is_file() and not free.is_symlink() and not self.owns(free):
+        while free.exists() and not free.is_symlink() and not self.owns(free):
             number += 1
             free = path.with_stem(f"{path.stem}-v{number}")
         return free
@@ -163,7 +163,7 @@ def _number(config: Path) -> int:
 def _peek(path: Path, weights_only: bool = True) -> Any:
     import torch  # here, as the commands read configs before they load it
 
-    return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    return torch.load(main_file(path), map_location="cpu", mmap=True, weights_only=weights_only)
 
 
 def _is_first_release_output(folder: Path, path: Path) -> bool:

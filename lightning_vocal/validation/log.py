@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.rank_zero import WarningCache
 
 from lightning_vocal import compat
+from lightning_vocal.outputs import main_file
 
 
 class ValidationLog(Callback):
@@ -82,7 +84,7 @@ class ValidationLog(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step, self.latest_keys = pl_module.global_step, []
         if trainer.state.fn != "fit" and trainer.ckpt_path:  # Lightning restores the step only to fit
-            self.step = self._checkpoints_step(trainer.ckpt_path)
+            self.step = self._checkpoints_step(main_file(Path(trainer.ckpt_path)))
         self._while_validating.apply("log at the right step", trainer, self._at_logger_step)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -111,10 +113,10 @@ class ValidationLog(Callback):
             return [[*own, str(name)] for own, name in zip(names, given, strict=True)]
         return names
 
-    def _checkpoints_step(self, path: Any) -> int:
+    def _checkpoints_step(self, file: Path) -> int:
         if self._loaded_step is None:  # callbacks are not shown a checkpoint that holds only weights
             with suppress(OSError, RuntimeError, pickle.UnpicklingError):
-                return torch.load(path, "cpu", mmap=True, weights_only=True).get("global_step", self.step)
+                return torch.load(file, "cpu", mmap=True, weights_only=True).get("global_step", self.step)
         return self.step if self._loaded_step is None else self._loaded_step
 
     def _may_check(self, stopper: EarlyStopping) -> bool:

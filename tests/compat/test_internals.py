@@ -63,13 +63,15 @@ USED = {
     ): "_foreach_mul_ _foreach_lerp_ distributed._broadcast_coalesced nn.modules.batchnorm._NormBase",
 }
 USED_ON_A_RANK = {
-    "state": "_is_root _lazy_init _training_state _modules_to_run_forward _state_ctx.iter_forward_root",
+    "state": "_is_root _lazy_init _training_state _modules_to_run_forward _state_ctx.iter_forward_root "
+    "_mp_policy.param_dtype",
     "group": "_training_state _post_forward_indices _wait_all_gather_streams_on_event post_forward_mesh_info "
     "comm_ctx.post_forward_order comm_ctx.all_gather_state",
     "parameter": "all_gather_outputs",
     "ddp": "_sync_buffers _assign_modules_buffers modules_buffers require_forward_param_sync",
 }
-CALLED_BY_THE_TEST = "_get_fsdp_state _fsdp_param_groups _fsdp_param_group"  # by way of `_param_groups`
+# By way of `_param_groups`, and by the test of WeightAveraging in tests/strategies.
+CALLED_BY_THE_TEST = "_get_fsdp_state _fsdp_param_groups _fsdp_param_group _average_model _device"
 
 
 @pytest.mark.parametrize("make", USED)

@@ -11,7 +11,9 @@ from lightning_vocal.checkpoints import generator_state
 from tests.gan.resuming import Counting, SaveEverywhere, Stateful, outcome
 from tests.gan.toys import Loader, Toy, assert_close, batches, fit, make_trainer, plain_loop, weights
 from tests.ranks import run_ranks
-from tests.strategies.test_training import STRATEGIES
+from tests.strategies import test_training
+
+STRATEGIES = test_training.STRATEGIES | {"folder": lambda: FSDP2Strategy(sharded_checkpoints=True)}
 
 # The same on every rank, so that every world size takes the same steps. An epoch is one batch.
 DATA = batches([4])

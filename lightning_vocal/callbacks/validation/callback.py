@@ -168,6 +168,8 @@ class SVSValidation(compat.PortableCallback):
         compat.sort_callbacks(trainer, lambda each: not isinstance(each, ValidationLog | SVSValidation))
         self._patches.apply("share out loaders", trainer, partial(self._prepare_loader, trainer))
         self._patches.apply("validate together", trainer)
+        if self._ranks.replicas > 1:
+            self._patches.apply("gather last", trainer, self._gather_if_uneven)
         if self._seeded:
             self._patches.apply("open loaders", trainer, partial(self._own_randomness, trainer))
 
@@ -238,11 +240,11 @@ class SVSValidation(compat.PortableCallback):
                 "SVSValidation cannot share out a loader that is iterable or that each rank has to itself. "
                 "Items count as they come, which is exact only if each reaches one rank, once."
             )
-        if self._ranks.replicas > 1 and any(
-            each.plan is None or len(set(each.steps)) > 1 for each in self._sets
-        ):
-            # The ranks may run out of batches at different steps, so no forward may be a collective.
-            self._until_batches_end.enter_context(unsharded(pl_module))
+
+    def _gather_if_uneven(self, loop: Any) -> None:
+        """If the ranks may run out of batches at different steps, no forward may be a collective."""
+        if any(each.plan is None or len(set(each.steps)) > 1 for each in self._sets):
+            self._until_batches_end.enter_context(unsharded(loop.trainer.lightning_module))
 
     def on_validation_batch_start(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_vocal.checkpoints import espnet_state, is_espnet
 from lightning_vocal.errors import UsageError, require, require_choice
-from lightning_vocal.outputs import Outputs
+from lightning_vocal.outputs import Outputs, is_sharded
 from lightning_vocal.vocoder.formats import onnx, openutau, openvpi
 from lightning_vocal.vocoder.formats.description import DESCRIPTION_KEY, describe
 from lightning_vocal.vocoder.formats.safety import check_quiet_input
@@ -109,6 +109,17 @@ def export_espnet(checkpoint: Path, path: Path, overwrite: bool) -> None:
             f"A .pth file is for ESPnet, and {checkpoint} is not an ESPnetGANModule's checkpoint."
         )
     outputs.write(path, _pickled({key: value.clone() for key, value in espnet_state(contents).items()}))
+
+
+def export_checkpoint(checkpoint: Path, path: Path, overwrite: bool) -> None:
+    """Write a sharded checkpoint as one ordinary file, with all that it holds."""
+    from lightning_vocal.outputs.sharded import save_file  # here, as it is slow to import
+
+    require("The checkpoint", str(checkpoint), is_sharded(checkpoint), "a sharded one, which is a folder")
+    outputs = Outputs(path.parent, "export", overwrite=overwrite, inputs=[checkpoint])
+    outputs.check([path])
+    with outputs.writing(path) as temporary:
+        save_file(deserialize(checkpoint, optimizers=True), temporary)
 
 
 def _pickled(contents: dict) -> bytes:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_vocal.audio import MelSpec
 from lightning_vocal.checkpoints import generator_state, is_espnet
 from lightning_vocal.errors import UsageError, is_out_of_memory
-from lightning_vocal.outputs import current_checkpoint
+from lightning_vocal.outputs import current_checkpoint, is_sharded, main_file
 from lightning_vocal.vocoder.formats import openvpi
 from lightning_vocal.vocoder.formats.description import (
     DESCRIPTION_KEY,
@@ -105,12 +105,12 @@ def find_weights(given: StrPath) -> Path:
     path = Path(given).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    if path.is_file():
+    if main_file(path).is_file():
         return find_weights(path.parent) if path.name == "config.json" else path
     if checkpoint := current_checkpoint(path):
         return checkpoint
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    files, folders = [e for e in entries if e.is_file()], [e for e in entries if e.is_dir()]
+    files, folders = [e for e in entries if main_file(e).is_file()], [e for e in entries if e.is_dir()]
     found = [file for file in files if file.name.lower() in ("model", "model.ckpt")] or [
         file
         for file in files
@@ -126,17 +126,22 @@ def find_weights(given: StrPath) -> Path:
     return found[0]
 
 
-def deserialize(path: Path) -> dict[str, Any]:
-    """What a file of weights holds, read without running any code in it."""
+def deserialize(path: Path, optimizers: bool = False) -> dict[str, Any]:
+    """What a file of weights holds, read without running any code in it. The optimizers may be left out."""
     try:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
                 description = json.loads((file.metadata() or {}).get(DESCRIPTION_KEY, "null"))
             return {DESCRIPTION_KEY: description, "generator": safetensors.torch.load_file(path)}
+        if is_sharded(path):
+            from lightning_vocal.outputs.sharded import read_shards  # here, as it is slow to import
+
+            index = deserialize(main_file(path))
+            return read_shards(path, index if optimizers else index | {"optimizer_states": []})
         # Mapped, because most of a checkpoint is the discriminator and the optimizers.
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, PermissionError) or is_out_of_memory(error):
+        if isinstance(error, PermissionError | UsageError) or is_out_of_memory(error):
             raise
         raise UsageError(
             f"{path} cannot be read as weights: it is cut short, of another format (ONNX, an archive), "
