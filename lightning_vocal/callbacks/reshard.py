@@ -2,8 +2,7 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_vocal.compat import PortableCallback, weight_averagers
-from lightning_vocal.distributed import prepare_for_inference, reshard
+from lightning_vocal.compat import PortableCallback, prepare_for_inference, reshard, weight_averagers
 
 
 class FSDPReshard(PortableCallback):

@@ -34,13 +34,10 @@ def export(
     from lightning_vocal import vocoder
 
     weights = vocoder.find_weights(checkpoint)
-    if format == "checkpoint":
-        vocoder.export_checkpoint(weights, out, overwrite)
-        print(f"Wrote {out} from {weights}.")
-        return
-    if format == "espnet" or (format is None and out.suffix.lower() == ".pth"):
-        vocoder.export_espnet(weights, out, overwrite)
-        print(f"Wrote {out} from {weights}, for ESPnet.")
+    for_espnet = format == "espnet" or (format is None and out.suffix.lower() == ".pth")
+    if for_espnet or format == "checkpoint":
+        vocoder.export_checkpoint(weights, out, overwrite, for_espnet)
+        print(f"Wrote {out} from {weights}{', for ESPnet' * for_espnet}.")
         return
     vocoder.check_export(out, format, overwrite, inputs=[weights, weights.with_name("config.json")])
     generator = vocoder.load_vocoder(weights)

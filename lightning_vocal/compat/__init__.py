@@ -12,18 +12,15 @@ from lightning_vocal.compat.callbacks import (
     drop_callback,
     put_callback_first,
     put_callback_last,
-    save_now,
-    saves_each_epoch,
+    save_unless_due,
     sort_callbacks,
 )
 from lightning_vocal.compat.ddp import (
     broadcast_from_rank_zero,
+    buffers_of_rank_zero,
     copy_state_from_rank_zero,
     ddp_options,
-    has_comm_state,
-    is_norm,
     sync_buffers_now,
-    without_buffer_sync,
     wrap_in_ddp,
 )
 from lightning_vocal.compat.evaluation import (
@@ -38,16 +35,13 @@ from lightning_vocal.compat.evaluation import (
     splits_loaders,
 )
 from lightning_vocal.compat.fsdp import (
-    clear_forward_state,
-    convert_batch_norms,
+    forget_forwards,
     gathered_dtype,
-    has_gathered,
-    initialize_as_root,
-    is_initialized,
     materialize,
-    no_reshard_after_forward,
-    set_data_parallel_size,
+    prepare_for_inference,
+    reshard,
     shard_average,
+    unsharded,
     weight_averagers,
 )
 from lightning_vocal.compat.patches import Patches

@@ -32,11 +32,10 @@ def drop_callback(trainer: Any, callback: Callback) -> None:
     trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
 
-def saves_each_epoch(saver: ModelCheckpoint, trainer: Trainer) -> bool:
-    return saver.every_n_epochs == 1 and saver._should_save_on_train_epoch_end(trainer)
-
-
-def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
-    candidates = saver._monitor_candidates(trainer)
-    saver._save_topk_checkpoint(trainer, candidates)
-    saver._save_last_checkpoint(trainer, candidates)
+def save_unless_due(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """Save now, unless the epoch is ending and the callback is about to."""
+    each_epoch = saver.every_n_epochs == 1 and saver._should_save_on_train_epoch_end(trainer)
+    if not (each_epoch and trainer.is_last_batch):
+        candidates = saver._monitor_candidates(trainer)
+        saver._save_topk_checkpoint(trainer, candidates)
+        saver._save_last_checkpoint(trainer, candidates)

@@ -1,7 +1,7 @@
 """DDP's options and wrappers, and copying tensors from rank 0."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -16,10 +16,6 @@ _BUCKET_BYTES = 250 * 2**20  # as DistributedDataParallel broadcasts
 def ddp_options(strategy: DDPStrategy) -> dict[str, Any]:
     """The arguments that the strategy will give DistributedDataParallel; edits take effect."""
     return strategy._ddp_kwargs
-
-
-def has_comm_state(strategy: DDPStrategy) -> bool:
-    return strategy._ddp_comm_state is not None
 
 
 def wrap_in_ddp(strategy: DDPStrategy, module: nn.Module) -> DistributedDataParallel:
@@ -40,14 +36,27 @@ def broadcast_from_rank_zero(tensors: list[Tensor]) -> None:
 
 
 @contextmanager
-def without_buffer_sync(ddp: DistributedDataParallel) -> Iterator[list[Tensor]]:
-    """Yield the buffers that DDP broadcasts in a forward pass, and stop it from doing so inside the block."""
-    ddp._assign_modules_buffers()  # a buffer may have been replaced since the last step
-    would_sync, ddp.require_forward_param_sync = ddp.require_forward_param_sync, False
-    try:
-        yield ddp.modules_buffers
-    finally:
-        ddp.require_forward_param_sync = would_sync
+def buffers_of_rank_zero(trainer: Any) -> Iterator[None]:
+    """Inside the block, every rank has rank 0's running statistics. All ranks must enter it.
+
+    DDP copies them only after a step that reduced gradients, and in a forward pass, which a rank with no
+    batch never reaches. FSDP2 never does.
+    """
+    model = trainer.strategy.model
+    norms = (each for each in model.modules() if isinstance(each, nn.modules.batchnorm._NormBase))
+    buffers = [buffer for norm in norms for buffer in norm.buffers()]
+    with ExitStack() as undo:
+        if isinstance(model, DistributedDataParallel) and model.broadcast_buffers:
+            model._assign_modules_buffers()  # a buffer may have been replaced since the last step
+            undo.callback(setattr, model, "require_forward_param_sync", model.require_forward_param_sync)
+            buffers, model.require_forward_param_sync = model.modules_buffers, False
+        for buffer in buffers if trainer.global_rank else ():
+            undo.callback(buffer.copy_, buffer.clone())
+        for buffer in buffers if trainer.world_size > 1 else ():
+            shared = buffer.contiguous()
+            dist.broadcast(shared, 0)
+            buffer.copy_(shared)
+        yield
 
 
 def sync_buffers_now(model: object) -> None:
@@ -55,8 +64,3 @@ def sync_buffers_now(model: object) -> None:
     if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
         model._sync_buffers()
         model.require_forward_param_sync = False
-
-
-def is_norm(module: nn.Module) -> bool:
-    """Whether the module is a batch or instance norm, whose buffers are running statistics."""
-    return isinstance(module, nn.modules.batchnorm._NormBase)

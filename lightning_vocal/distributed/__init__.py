@@ -1,8 +1,6 @@
 """Computing across ranks."""
 
-from lightning_vocal.distributed.buffers import buffers_of_rank_zero
 from lightning_vocal.distributed.cluster import cluster_plugins
-from lightning_vocal.distributed.fsdp import forget_forwards, prepare_for_inference, reshard, unsharded
 from lightning_vocal.distributed.lockstep import keep_lockstep, was_stopped
 from lightning_vocal.distributed.randomness import (
     forked_randomness,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_vocal.checkpoints import uncompiled
-from lightning_vocal.compat import lerp_each
-from lightning_vocal.distributed import laid_out_like, local, reshard, whole
+from lightning_vocal.compat import lerp_each, reshard
+from lightning_vocal.distributed import laid_out_like, local, whole
 
 
 class MovingAverage:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
 from torch import Tensor, nn
 
 from lightning_vocal.checkpoints import GAN_KEY, load_ignoring_objects, uncompiled
@@ -64,8 +63,7 @@ def import_checkpoint(
         "pytorch-lightning_version": lightning.__version__,
     }
     new |= {key: old[key] for key in ("MixedPrecision",) if key in old}
-    with outputs.writing(out) as temporary, temporary.open("wb") as file:
-        torch.save(new, file)
+    outputs.write(out, new)
 
     for key, place in zip(NETWORKS, places, strict=True):
         print(f"The {key} has {len(weights[key])} tensors from {names[key]}, and optimizer {place}.")

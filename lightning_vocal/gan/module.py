@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from lightning_vocal import compat
 from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY, read_entry, uncompiled
-from lightning_vocal.distributed import reshard
 from lightning_vocal.errors import UsageError, require_choice
 from lightning_vocal.gan.callback import GANCallback
 from lightning_vocal.gan.losses import TurnLosses, detach, weigh, weights_at, without_gradients_if_possible
@@ -251,7 +250,7 @@ class GANModule(LightningModule):
                     losses, weight = self._run_turn(turn, batch, keep_graph=last and not last_turn)
                 update.backward(losses, weight, sync=last)
         if (turn == "generator" or last_turn) and self._gan_sharded:
-            reshard(self)  # a network that no backward reached is still gathered, and frozen
+            compat.reshard(self)  # a network that no backward reached is still gathered, and frozen
         report = update.step()
         for each in self._gan.updates.values():
             each.zero_grad()

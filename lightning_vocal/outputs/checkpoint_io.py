@@ -13,9 +13,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_vocal.errors import UsageError
 from lightning_vocal.files import atomic_path
-from lightning_vocal.outputs.record import delete, is_sharded, main_file
+from lightning_vocal.outputs.record import delete, is_sharded, main_file, save_tensors
 from lightning_vocal.outputs.run import DAMAGE, UNTRUSTED, RunFolder
-from lightning_vocal.outputs.sharded import SHARDS_KEY, atomic_index, read_shards, save_file
+from lightning_vocal.outputs.sharded import SHARDS_KEY, atomic_index, read_shards
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -44,7 +44,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         run = self._run_of(path)
         path = run.free_path(path) if run else path
         with atomic_index(path, shards) if shards else atomic_path(path) as temporary:
-            save_file(checkpoint, temporary)
+            save_tensors(checkpoint, temporary)
             if run:
                 run.add(path, temporary, step=checkpoint.get("global_step"))
             if is_sharded(path) and not shards:

@@ -109,11 +109,10 @@ class OpenRun(Callback):
                 if Path(moved["best_model_path"]).exists():
                     checkpoint["callbacks"][saver.state_key] = moved
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, *_: Any) -> None:
         self._new_config = None
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
-        self._new_config = None
+    on_save_checkpoint = on_train_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Delete a new config that failed before any checkpoint, so that `--resume` does not use it."""

@@ -97,9 +97,11 @@ class Outputs:
             yield temporary
             self.add(path, temporary, **facts)
 
-    def write(self, path: Path, content: str | bytes) -> None:
-        """Write and record a file. Text is UTF-8, with any stray bytes of a file's name spelt out."""
+    def write(self, path: Path, content: str | bytes | dict[str, Any]) -> None:
+        """Write and record bytes, a dict of tensors, or text in UTF-8 with any stray bytes spelt out."""
         with self.writing(path) as temporary:
+            if isinstance(content, dict):
+                return save_tensors(content, temporary)
             temporary.write_bytes(
                 content.encode(errors="backslashreplace") if isinstance(content, str) else content
             )
@@ -148,6 +150,17 @@ class Outputs:
                             part.unlink()
         for part in self._parts[path.parent].pop(part_prefix(path), []):
             part.unlink(missing_ok=True)
+
+
+def save_tensors(contents: dict[str, Any], path: Path) -> None:
+    """`torch.save`, which by itself would report a full disk as a failed assertion."""
+    import torch  # here, as the commands read configs before they load it
+
+    try:
+        with path.open("wb") as file:
+            torch.save(contents, file)
+    except RuntimeError as error:
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def is_sharded(path: Path) -> bool:

@@ -44,15 +44,6 @@ def map_tensors(value: Any, function: Callable[[str, Tensor], Any], key: str = "
     return function(key, value) if isinstance(value, Tensor) else value
 
 
-def save_file(contents: dict[str, Any], path: Path) -> None:
-    """`torch.save`, which by itself would report a full disk as a failed assertion."""
-    try:
-        with path.open("wb") as file:
-            torch.save(contents, file)
-    except RuntimeError as error:
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-
 def write_shards(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Write this rank's shards into a new folder, and return the index. All ranks must call it."""
     shards = {}

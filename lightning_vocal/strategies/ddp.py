@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_vocal.compat import copy_state_from_rank_zero, ddp_options, has_comm_state, wrap_in_ddp
+from lightning_vocal.compat import copy_state_from_rank_zero, ddp_options, wrap_in_ddp
 from lightning_vocal.distributed import keep_lockstep
 from lightning_vocal.errors import UsageError
 from lightning_vocal.gan import GANModule
@@ -38,7 +38,7 @@ class GANDDPStrategy(DDPStrategy):
         module = self.model
         if not isinstance(module, GANModule):
             return super().configure_ddp()
-        if has_comm_state(self):  # PowerSGD's, for one, is keyed by the index of the bucket
+        if self._ddp_comm_state is not None:  # PowerSGD's, for one, is keyed by the index of the bucket
             raise UsageError(
                 "One ddp_comm_state cannot serve two networks. Use Lightning's DDPStrategy for it."
             )

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from lightning_vocal import compat
 from lightning_vocal.callbacks import FSDPReshard
-from lightning_vocal.distributed import keep_lockstep, laid_out_like, local, reshard, shard_count, whole
+from lightning_vocal.distributed import keep_lockstep, laid_out_like, local, shard_count, whole
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
 from lightning_vocal.files import part_prefix
 from lightning_vocal.outputs import delete
@@ -73,7 +73,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         require(
             "shard_size", size, not size or ranks % size == 0, f"a divisor of the number of ranks, {ranks}"
         )
-        compat.set_data_parallel_size(self, ranks)
+        self._data_parallel_size = ranks
         super().setup_environment()
         mesh, self._is_sharded = self.device_mesh["data_parallel"], False
         if size and size < ranks:
@@ -103,16 +103,16 @@ class FSDP2Strategy(ModelParallelStrategy):
         assert module is not None
         if not self._is_sharded:
             self._is_sharded, fitting = True, module.trainer.state.fn == "fit"
-            if fitting:
-                compat.convert_batch_norms(self, module)
+            if fitting and self._layer_sync:  # `Trainer(sync_batchnorm=True)`
+                self._layer_sync.apply(module)
             self.precision_plugin.convert_module(module)
             self._shard(module)
-            compat.materialize(self, module)
+            compat.materialize(module, self.root_device)
             self.model_to_device()
             compat.broadcast_from_rank_zero(list(module.buffers()))
             for averager in compat.weight_averagers(module.trainer) if fitting else ():
                 compat.shard_average(averager, module)
-        reshard(module)
+        compat.reshard(module)
         return module
 
     def _shard(self, module: nn.Module) -> None:

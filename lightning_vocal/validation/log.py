@@ -131,6 +131,5 @@ class ValidationLog(Callback):
         return not self._waiting[saver]
 
     def _save_if_waiting(self, saver: ModelCheckpoint) -> None:
-        about_to_save = compat.saves_each_epoch(saver, self._trainer) and self._trainer.is_last_batch
-        if self._waiting.get(saver) and saver.monitor in self.latest_keys and not about_to_save:
-            compat.save_now(saver, self._trainer)
+        if self._waiting.get(saver) and saver.monitor in self.latest_keys:
+            compat.save_unless_due(saver, self._trainer)

@@ -20,7 +20,6 @@ from lightning_vocal.vocoder.formats.discriminator import (
 from lightning_vocal.vocoder.formats.export import (
     check_export,
     export_checkpoint,
-    export_espnet,
     export_vocoder,
 )
 from lightning_vocal.vocoder.formats.package import PackagedVocoder, is_package

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from lightning_vocal import FSDP2Strategy, FSDPReshard, SVSValidation
-from lightning_vocal.distributed.fsdp import reshard, unsharded
+from lightning_vocal.compat import reshard, unsharded
 from tests.callbacks import toys
 from tests.callbacks.toys import Level, Network, SelfSharding, Toy, is_sharded, loader, on_ranks
 from tests.ranks import run_ranks

@@ -50,8 +50,8 @@ USED = {
     "_evaluation_loop._is_sequential _evaluation_loop.max_batches _results.log "
     "_logger_connector.log_eval_end_metrics",
     LightningModule: "_on_before_batch_transfer _compiler_ctx _trainer",
-    DDPStrategy: "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper _layer_sync",
-    ModelParallelStrategy: "_data_parallel_size",
+    DDPStrategy: "_ddp_kwargs _setup_model _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper",
+    ModelParallelStrategy: "_data_parallel_size _layer_sync",
     ModelCheckpoint: "_train_time_interval _should_save_on_train_epoch_end _monitor_candidates "
     "_save_topk_checkpoint _save_last_checkpoint",
     RichProgressBar: "_metric_component _get_train_description",

@@ -16,7 +16,8 @@ from lightning_vocal.callbacks.validation.progress import progress
 from lightning_vocal.callbacks.validation.results import failure_warnings, in_order, pass_values
 from lightning_vocal.callbacks.validation.sampling import Result, Sampling
 from lightning_vocal.callbacks.validation.step_folder import StepFolder, step_folder
-from lightning_vocal.distributed import Ranks, unsharded
+from lightning_vocal.compat import unsharded
+from lightning_vocal.distributed import Ranks
 from lightning_vocal.validation import ValidationLog
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
@@ -28,17 +28,7 @@ from lightning_vocal.callbacks.validation.eval_set import EvalSet
 from lightning_vocal.callbacks.validation.media import MediaLog
 from lightning_vocal.callbacks.validation.sampling import Sampling
 from lightning_vocal.callbacks.validation.step_watch import StepWatch
-from lightning_vocal.distributed import (
-    Ranks,
-    buffers_of_rank_zero,
-    forked_randomness,
-    has_drawn_since,
-    prepare_for_inference,
-    random_state,
-    reseed,
-    reshard,
-    unsharded,
-)
+from lightning_vocal.distributed import Ranks, forked_randomness, has_drawn_since, random_state, reseed
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
 from lightning_vocal.gan import TOTALS, GANModule
 from lightning_vocal.metrics import ClipMetric, Runner
@@ -224,10 +214,10 @@ class SVSValidation(compat.PortableCallback):
         self._tally = LossTally(self.loss_weights, TOTALS if isinstance(pl_module, GANModule) else ())
         self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
         self._step.skipped = True
-        prepare_for_inference(pl_module)
+        compat.prepare_for_inference(pl_module)
         if self._seeded:
             self._until_run_ends.enter_context(forked_randomness(pl_module.device))
-            self._until_run_ends.enter_context(self._shared_buffers(trainer))
+            self._until_run_ends.enter_context(compat.buffers_of_rank_zero(trainer))
         elif any(each.plan is None or not min(each.steps) for each in self._sets):
             compat.sync_buffers_now(trainer.strategy.model)  # or DDP would wait for a rank with no batch
 
@@ -244,7 +234,7 @@ class SVSValidation(compat.PortableCallback):
     def _gather_if_uneven(self, loop: Any) -> None:
         """If the ranks may run out of batches at different steps, no forward may be a collective."""
         if any(each.plan is None or len(set(each.steps)) > 1 for each in self._sets):
-            self._until_batches_end.enter_context(unsharded(loop.trainer.lightning_module))
+            self._until_batches_end.enter_context(compat.unsharded(loop.trainer.lightning_module))
 
     def on_validation_batch_start(
         self,
@@ -279,7 +269,7 @@ class SVSValidation(compat.PortableCallback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._until_batches_end.close()
-        reshard(pl_module)
+        compat.reshard(pl_module)
         if trainer.sanity_checking:
             return
         if self.losses and self._has_step:
@@ -288,12 +278,12 @@ class SVSValidation(compat.PortableCallback):
                 return
             self._record_losses(trainer)
         if self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0:
-            with forked_randomness(pl_module.device), self._shared_buffers(trainer):
+            with forked_randomness(pl_module.device), compat.buffers_of_rank_zero(trainer):
                 self._sample_audio(trainer)
         self._runs += 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reshard(pl_module)
+        compat.reshard(pl_module)
         self._until_run_ends.close()
         self._sets = []
 
@@ -345,10 +335,6 @@ class SVSValidation(compat.PortableCallback):
             )
         for message in messages:
             self._warnings.warn(f"SVSValidation: {message}")
-
-    def _shared_buffers(self, trainer: Trainer) -> AbstractContextManager[None]:
-        model = trainer.strategy.model or trainer.lightning_module
-        return buffers_of_rank_zero(model) if self._ranks.world_size > 1 else nullcontext()
 
     def _samples(self, module: LightningModule) -> bool:
         return self.audio_samples != 0 and callable(self.synthesize or getattr(module, "synthesize", None))

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lightning_vocal.audio import Clip
 from lightning_vocal.callbacks.validation.eval_set import Item, Job
 from lightning_vocal.callbacks.validation.row_order import rows_of_items
-from lightning_vocal.compat import batch_to_device
-from lightning_vocal.distributed import forget_forwards, reseed
+from lightning_vocal.compat import batch_to_device, forget_forwards
+from lightning_vocal.distributed import reseed
 from lightning_vocal.errors import HookError, UsageError
 from lightning_vocal.means import count_items
 from lightning_vocal.metrics import ClipMetric, Failure, Runner

@@ -1,6 +1,5 @@
 """Writing a generator in each format, over nothing but an earlier export."""
 
-import io
 import json
 import os
 from collections.abc import Iterable
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Literal, get_args
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from lightning_vocal.checkpoints import espnet_state, is_espnet
@@ -59,7 +57,7 @@ def export_vocoder(
         config = json.dumps(openvpi.make_config(generator), indent=1) + "\n"
         with outputs.writing(path / "config.json") as new_config:  # renamed only once the weights are
             new_config.write_text(config)
-            outputs.write(path / "model.ckpt", _pickled({"generator": _weights(generator)}))
+            outputs.write(path / "model.ckpt", {"generator": _weights(generator)})
     elif format == "dsvocoder":
         folder = path.resolve()
         files = openutau.files(generator, folder.parent.name if folder.name == "dsvocoder" else folder.name)
@@ -99,33 +97,22 @@ def check_export(
     return format, outputs
 
 
-def export_espnet(checkpoint: Path, path: Path, overwrite: bool) -> None:
-    """Write the model in an `ESPnetGANModule`'s checkpoint, with its moving average, as ESPnet loads it."""
-    require("The file for ESPnet", str(path), path.suffix.lower() == ".pth", "a name that ends in .pth")
+def export_checkpoint(checkpoint: Path, path: Path, overwrite: bool, for_espnet: bool) -> None:
+    """Write a checkpoint as one ordinary file; or only its model, with the average, as ESPnet loads it."""
+    if for_espnet:
+        require("The file for ESPnet", str(path), path.suffix.lower() == ".pth", "a name that ends in .pth")
+    else:
+        require("The checkpoint", str(checkpoint), is_sharded(checkpoint), "a sharded one, which is a folder")
     outputs = Outputs(path.parent, "export", overwrite=overwrite, inputs=[checkpoint])
     outputs.check([path])
-    if not is_espnet(contents := deserialize(checkpoint)):
-        raise UsageError(
-            f"A .pth file is for ESPnet, and {checkpoint} is not an ESPnetGANModule's checkpoint."
-        )
-    outputs.write(path, _pickled({key: value.clone() for key, value in espnet_state(contents).items()}))
-
-
-def export_checkpoint(checkpoint: Path, path: Path, overwrite: bool) -> None:
-    """Write a sharded checkpoint as one ordinary file, with all that it holds."""
-    from lightning_vocal.outputs.sharded import save_file  # here, as it is slow to import
-
-    require("The checkpoint", str(checkpoint), is_sharded(checkpoint), "a sharded one, which is a folder")
-    outputs = Outputs(path.parent, "export", overwrite=overwrite, inputs=[checkpoint])
-    outputs.check([path])
-    with outputs.writing(path) as temporary:
-        save_file(deserialize(checkpoint, optimizers=True), temporary)
-
-
-def _pickled(contents: dict) -> bytes:
-    """The bytes of `torch.save`. Writing to a file, it would report a full disk as a failed assertion."""
-    torch.save(contents, buffer := io.BytesIO())
-    return buffer.getvalue()
+    contents = deserialize(checkpoint, optimizers=not for_espnet)
+    if for_espnet:
+        if not is_espnet(contents):
+            raise UsageError(
+                f"A .pth file is for ESPnet, and {checkpoint} is not an ESPnetGANModule's checkpoint."
+            )
+        contents = {key: value.clone() for key, value in espnet_state(contents).items()}
+    outputs.write(path, contents)
 
 
 def _weights(generator: Generator) -> dict[str, Tensor]:
