@@ -41,6 +41,7 @@ nav:
       - espnet.md
       - diffsinger.md
       - strategies.md
+      - cluster.md
   - The vocoder:
       - vocoder.md
       - data.md

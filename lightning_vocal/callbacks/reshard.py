@@ -20,15 +20,10 @@ class FSDPReshard(PortableCallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         prepare_for_inference(pl_module)
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reshard(pl_module)  # for the module's hook of this name, where an average's weights are swapped back
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reshard(pl_module)  # and again, as that hook may have run a forward
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         reshard(pl_module)
 
     on_test_start = on_predict_start = on_validation_start
-    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
-    on_test_end = on_predict_end = on_validation_end
+    on_test_end = on_predict_end = on_exception = on_validation_end
+    # Also before the module's own hooks of these names, where an average's weights are swapped back.
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_validation_end

@@ -1,5 +1,6 @@
 """Lightning's training loop: counting updates, calling their hooks, and placing the loop to resume."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,15 +56,17 @@ def step_scheduler(scheduler: Any) -> None:
     scheduler.step()
 
 
-def set_last_batch(trainer: Trainer) -> None:
-    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+def was_stopped(trainer: Trainer) -> bool:
+    """Whether `max_steps` or `should_stop` is what ended the epoch."""
+    return trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
 
 
-def uncount_batch(trainer: Trainer) -> None:
-    """Forget a batch that was fetched and will not be run."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.total.ready -= 1
-    progress.current.ready -= 1
+def missed_validation(trainer: Trainer) -> bool:
+    """Whether the epoch's loader has run out before the batch that its validation was to follow."""
+    loop = trainer.fit_loop.epoch_loop
+    fell_short = 0 < loop.batch_progress.current.completed < (trainer.val_check_batch or 0) < math.inf
+    is_due = trainer.check_val_every_n_epoch and loop._should_check_val_epoch()
+    return bool(fell_short and is_due and not was_stopped(trainer))
 
 
 def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
@@ -117,7 +120,8 @@ def write_loop_position(checkpoint: dict[str, Any], epoch: int, batch: int, batc
 def validate_if_due(trainer: Trainer) -> None:
     """Run the validation that follows the batch just completed, if one does."""
     loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
-    if fetcher is not None and loop._should_check_val_fx(fetcher):
+    missed = trainer.is_last_batch and missed_validation(trainer)
+    if missed or (fetcher is not None and loop._should_check_val_fx(fetcher)):
         validate_now(trainer)
 
 

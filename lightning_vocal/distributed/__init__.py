@@ -1,7 +1,7 @@
 """Computing across ranks."""
 
 from lightning_vocal.distributed.cluster import cluster_plugins
-from lightning_vocal.distributed.lockstep import keep_lockstep, was_stopped
+from lightning_vocal.distributed.lockstep import keep_lockstep
 from lightning_vocal.distributed.randomness import (
     forked_randomness,
     has_drawn_since,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_vocal.compat import Patches, put_callback_first, set_last_batch, train_loaders, uncount_batch
+from lightning_vocal.compat import Patches, put_callback_first, train_loaders, was_stopped
 
 _NO_BATCH, _LAST_BATCH, _MORE_BATCHES = range(3)
 
@@ -35,14 +35,16 @@ class _Lockstep(Callback):
     on_exception = on_train_end  # type: ignore[assignment]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
         supply = _LAST_BATCH if trainer.is_last_batch else _MORE_BATCHES
         if self._settled_epoch != trainer.current_epoch:
             supply, exact = _least(trainer, supply)
             self._settled_epoch = trainer.current_epoch if exact else None
         if supply != _MORE_BATCHES or trainer.fit_loop.batch_idx + 1 >= trainer.fit_loop.max_batches:
-            set_last_batch(trainer)
+            progress.is_last_batch = True
         if supply == _NO_BATCH:
-            uncount_batch(trainer)
+            progress.total.ready -= 1  # the batch was fetched, and will not be run
+            progress.current.ready -= 1
             if trainer.fit_loop.batch_idx < 0:
                 raise RuntimeError("The training loader is empty on another rank, so no rank can train.")
             raise StopIteration  # what Lightning's epoch loop gets from a loader that has run out
@@ -51,11 +53,6 @@ class _Lockstep(Callback):
         # A loader that is empty, or shorter than its length or `limit_train_batches`, has no last batch.
         if not trainer.is_last_batch and not was_stopped(trainer):
             _least(trainer, _NO_BATCH)
-
-
-def was_stopped(trainer: Trainer) -> bool:
-    """Whether `max_steps` or `should_stop` is what ended the epoch."""
-    return trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
 
 
 def _least(trainer: Trainer, supply: int) -> tuple[int, bool]:

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_vocal.gan.importing import import_checkpoint
-from lightning_vocal.gan.losses import TOTALS, TurnLosses
+from lightning_vocal.gan.losses import TOTALS, TurnLosses, map_tensors
 from lightning_vocal.gan.module import GANModule
 from lightning_vocal.gan.resume import foreign_checkpoint
 

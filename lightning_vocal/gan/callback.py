@@ -1,6 +1,5 @@
 """What a GANModule does between its training steps, as one callback."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.rank_zero import WarningCache
 
 from lightning_vocal import compat
-from lightning_vocal.distributed import Ranks, SaveOnSignal, keep_lockstep, was_stopped
+from lightning_vocal.distributed import Ranks, SaveOnSignal, keep_lockstep
 from lightning_vocal.errors import UsageError
 from lightning_vocal.gan.average import MovingAverage
 from lightning_vocal.gan.losses import TOTALS, weight_warnings
@@ -110,15 +109,11 @@ class GANCallback(Callback):
         self._check_loss_weights(pl_module)
         progress = self.resume.progress
         updated = progress.batch > 0 and progress.epoch == trainer.current_epoch
-        if updated and not progress.epoch_done and not was_stopped(trainer):  # no batch was marked as last
+        if updated and not progress.epoch_done and not compat.was_stopped(trainer):  # no batch was the last
             self._end_epoch(trainer.current_epoch)
-        fell_short = updated and progress.batch < (trainer.val_check_batch or 0) < math.inf
-        by_epoch = trainer.enable_validation and trainer.check_val_every_n_epoch
-        if fell_short and by_epoch and not was_stopped(trainer):
-            self._warnings.warn(
-                "Validation is skipped, as the training loader ends before the batch that it would follow. "
-                "Correct or remove the loader's `__len__`, or give a lower val_check_interval."
-            )
+        if compat.missed_validation(trainer) and progress.validated_at < progress.batches:
+            self.resume.hold_random_state(pl_module.device)
+            compat.validate_now(trainer)
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._evaluation.enter_context(pl_module.ema_weights())

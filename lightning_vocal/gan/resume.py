@@ -6,12 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_vocal import compat
 from lightning_vocal.checkpoints import FORMAT_VERSION, GAN_KEY
-from lightning_vocal.distributed import random_state, set_random_state
+from lightning_vocal.distributed import Ranks, random_state, set_random_state
 from lightning_vocal.errors import require_choice
 from lightning_vocal.gan.optimization import Optimization
 from lightning_vocal.gan.options import NETWORKS
@@ -87,12 +86,10 @@ class ResumeState:
         self._random = {}
 
     def save(self, trainer: Trainer, inside_group: bool) -> dict[str, Any]:
-        """The `progress` and `ranks` of a checkpoint. All ranks must call it."""
+        """The `progress` of a checkpoint and, on rank 0, its `ranks`. All ranks must call it."""
         state = self._before_group if inside_group and self.accumulates else self._rank_state(trainer)
-        ranks = [state]
-        if trainer.world_size > 1 and not trainer.interrupted:  # after an error, this rank may be alone
-            ranks *= trainer.world_size
-            dist.all_gather_object(ranks, state)
+        # After an error, this rank may be alone.
+        ranks = [state] if trainer.interrupted else Ranks.of(trainer).collect([state])
         # What was loaded is still here if the run was already over, and so never started.
         return {"progress": asdict(self.progress), "ranks": self._loaded.get("ranks", ranks)}
 

@@ -8,6 +8,7 @@ is one rename, replaces the whole checkpoint.
 import copy
 import pickle
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +37,7 @@ _METADATA_NAMES = {
 
 def map_tensors(value: Any, function: Callable[[str, Tensor], Any], key: str = "") -> Any:
     """A copy of nested dicts and lists, with `function(key, tensor)` in place of each tensor."""
-    if isinstance(value, dict):
+    if type(value) in (dict, OrderedDict):
         value = copy.copy(value)  # which keeps the versions that a state dict has as an attribute
         value.update({name: map_tensors(each, function, f"{key}/{name}") for name, each in value.items()})
     elif type(value) in (list, tuple):
@@ -67,9 +68,9 @@ def write_shards(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
 def atomic_index(path: Path, shards: Path) -> Iterator[Path]:
     """Yield a temporary path for the index. With it, `shards` in their hidden parent become `path`."""
     home = path if is_sharded(path) and not path.is_symlink() else shards.parent
-    shards = shards.rename(home / shards.name)
     with atomic_path(home / INDEX_NAME) as temporary:
         yield temporary
+        shards = shards.rename(home / shards.name)
     for earlier in {*home.glob("shards-*"), *home.glob(".*.part")} - {shards}:
         delete(earlier)
     if home != path:
@@ -83,14 +84,15 @@ def read_shards(path: Path, index: dict[str, Any], empty: Callable[..., Tensor] 
     require_readable(str(path), entry["format_version"], FORMAT_VERSION)
 
     def allocate(key: str, tensor: Tensor) -> Tensor:
-        if tensor.is_meta:
-            tensor = tensors[key] = empty(tensor.shape, dtype=tensor.dtype)
-        return tensor
+        return tensors.setdefault(key, empty(tensor.shape, dtype=tensor.dtype)) if tensor.is_meta else tensor
 
-    checkpoint = map_tensors(index, allocate)
+    checkpoint, reader = map_tensors(index, allocate), dcp.FileSystemReader(path / entry["folder"])
+    with (path / entry["folder"] / ".metadata").open("rb") as file:
+        metadata = _MetadataUnpickler(file).load()
+    reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
     with _first_failure(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is .* single process")
-        dcp.load(tensors, storage_reader=_Reader(path / entry["folder"]), no_dist=True)
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
     return checkpoint
 
 
@@ -103,15 +105,9 @@ def _first_failure() -> Iterator[None]:
         raise next(iter(error.failures.values()))[0] from None
 
 
-class _Reader(dcp.FileSystemReader):
+class _MetadataUnpickler(pickle.Unpickler):
     """PyTorch's reader would run any code that the shards' metadata names."""
 
-    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
-
-
-class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_NAMES.get(module.replace("pathlib._local", "pathlib"), ()):
             raise RuntimeError(f"Its metadata names {module}.{name}, which is never loaded.")

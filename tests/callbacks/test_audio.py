@@ -86,7 +86,7 @@ def test_the_seed_alone_decides_the_noise():
             {"audio_samples": 4},
             [[5, 0], [2], [4]],
         ),
-        (DataLoader(toys.Stream(items(12)), 2), {"audio_samples": 3}, [[2, 3], [8, 9]]),
+        (DataLoader(toys.Stream(items(12)), 2), {"audio_samples": 3}, [[0, 1], [10, 11]]),
         (DataLoader([default_collate(items(3))], None), {}, [[0, 1, 2]]),
         (list(loader(3)), {"audio_samples": -1}, [[0, 1], [2]]),
     ],

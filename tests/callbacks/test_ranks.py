@@ -287,13 +287,13 @@ def test_keys_need_not_agree_between_ranks(ranks):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("kind", ["sampler", "buckets", "split_buckets", "split_dataset", "stream"])
-def test_a_users_own_split_is_exact_or_explained(ranks, strategy, kind):
+def test_a_users_own_split_is_exact(ranks, strategy, kind):
     for found in ranks:
         values, _ = found["own_split"][strategy][kind]
         assert_exact(values, items(7))
         assert (values["val/audio/clips"], values["val/audio/failed"]) == (7, 0)
     values, warnings = ranks[0]["own_split"][strategy][kind]
-    assert ["cannot share out" in text for text in warnings] == [True] * (kind in ("split_dataset", "stream"))
+    assert not warnings
     if kind == "sampler":
         assert values == ranks[0][strategy, 7][0]
 

@@ -186,7 +186,7 @@ def test_our_keys_are_at_global_step_unless_the_module_has_curves_to_join(to_log
     )
 
 
-def test_a_stream_whose_batches_change_between_readings_is_still_sampled():
+def test_a_stream_whose_batches_change_between_readings_is_sampled_as_it_was_validated():
     seen = []
 
     class Stream:
@@ -194,4 +194,4 @@ def test_a_stream_whose_batches_change_between_readings_is_still_sampled():
             return map(torch.ones, (1, 3) if seen else (3, 1))
 
     scores = validate(SVSValidation(synthesize=hum), Stream(), Returns(lambda x: seen.append(x) or 1.0))
-    assert (scores["val/audio/clips"], scores["val/audio/failed"]) == (2, 0)
+    assert (scores["val/audio/clips"], scores["val/audio/failed"]) == (4, 0)

@@ -43,6 +43,7 @@ LOOP = "fit_loop.epoch_loop"
 USED = {
     make_trainer: f"{LOOP}.manual_optimization.optim_step_progress {LOOP}._batches_that_stepped "
     f"{LOOP}.batch_progress.is_last_batch {LOOP}.batch_progress.total.ready {LOOP}._should_check_val_fx "
+    f"{LOOP}._should_check_val_epoch "
     f"{LOOP}.val_loop._restarting fit_loop._data_fetcher fit_loop._combined_loader "
     "fit_loop.max_batches fit_loop.total_batch_idx fit_loop.epoch_progress.increment_processed "
     "_checkpoint_connector._loaded_checkpoint _data_connector _signal_connector._slurm_sigusr_handler_fn",

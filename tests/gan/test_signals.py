@@ -80,12 +80,3 @@ def test_sigterm_writes_nothing_for_a_trainer_that_saves_no_checkpoints():
     with pytest.raises(SIGTERMException):
         fit(Toy(), batches([2, 2]), callbacks=SignalAtCall(1, signal.SIGTERM))
     assert not list(Path().rglob("*.ckpt"))
-
-
-def test_a_loader_that_falls_short_of_its_length_is_named_when_it_costs_the_validation():
-    class Short(Counting):
-        def __len__(self):
-            return 4
-
-    with pytest.warns(UserWarning, match="Validation is skipped"):
-        fit(Toy(), Short(), batches([2]))

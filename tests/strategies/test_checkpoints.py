@@ -9,11 +9,9 @@ from torch.distributed.tensor import DTensor
 from lightning_vocal import FSDP2Strategy
 from lightning_vocal.checkpoints import generator_state
 from tests.gan.resuming import Counting, SaveEverywhere, Stateful, outcome
-from tests.gan.toys import Loader, Toy, assert_close, batches, fit, make_trainer, plain_loop, weights
+from tests.gan.toys import Block, Loader, Toy, assert_close, batches, fit, make_trainer, plain_loop, weights
 from tests.ranks import run_ranks
-from tests.strategies import test_training
-
-STRATEGIES = test_training.STRATEGIES | {"folder": lambda: FSDP2Strategy(sharded_checkpoints=True)}
+from tests.strategies.test_training import STRATEGIES
 
 # The same on every rank, so that every world size takes the same steps. An epoch is one batch.
 DATA = batches([4])
@@ -22,7 +20,10 @@ OPTIONS = {"discriminator_start_step": 2, "ema_decay": 0.6}
 
 def on_two_ranks(folder):
     results, rank = {}, dist.get_rank()
-    for name, make in STRATEGIES.items():
+    # Under FSDP2 from folders. Its single files are resumed from in the tests below.
+    for name, make in (
+        STRATEGIES | {"fsdp2": lambda: FSDP2Strategy([Block], sharded_checkpoints=True)}
+    ).items():
         options = {"max_epochs": 3, "val_check_interval": 2}
         saver = SaveEverywhere(folder / name)
         seed_everything(rank)

@@ -3,7 +3,10 @@
 import errno
 import os
 import pickle
+import re
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -18,13 +21,15 @@ from lightning_vocal import FSDP2Strategy, SVSValidation, UsageError
 from lightning_vocal.checkpoints import generator_state
 from lightning_vocal.outputs.checkpoint_io import AtomicCheckpointIO
 from lightning_vocal.vocoder import load_vocoder
-from tests.cli.runs import load, run, write_project
+from tests.cli.runs import VOCODER, load, run, write_project
 from tests.conftest import LIGHTNING
 from tests.gan.toys import SGD, Block, Stream, Toy, assert_close, batches, fit, plain_loop, weights
+from tests.manual import snippets
 from tests.ranks import run_ranks
 from tests.strategies.test_training import Regressor
 
 DATA = batches([4])  # the same on every rank, so that every world size takes the same steps
+SCRIPT = snippets("docs/cluster.md", "sh")[0]
 SHARDED = "--trainer.strategy lightning_vocal.FSDP2Strategy --trainer.strategy.sharded_checkpoints true"
 
 
@@ -77,11 +82,33 @@ def watched(**options):
     return weights(module), calls
 
 
+class SignalOnce(callbacks.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step, trainer.ckpt_path) == (1, 1, None):
+            os.kill(os.getpid(), getattr(signal, re.search(r"--signal=(\w+)", SCRIPT)[1]))
+
+
+def the_manuals_job(folder, rank):
+    """Run the script, and again as SLURM would after the requeue. Its `srun` hands the command back."""
+    tasks = {"NNODES": 1, "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank, "LOCALID": rank, "NODEID": 0}
+    os.environ |= {f"SLURM_{key}": str(value) for key, value in tasks.items()}
+    os.environ |= {"SLURM_JOB_ID": "7", "SCRATCH": str(folder / "scratch")}
+    command = subprocess.check_output(["bash", "-c", f'srun() {{ echo "${{@:2}}"; }}\n{SCRIPT}'], text=True)
+    with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0) as scontrol:
+        for steps in (2, 5):
+            run(f"{command} --trainer.max_steps {steps}")
+            dist.barrier()
+    return [each.args[0] for each in scontrol.call_args_list]
+
+
 def on_two_ranks(folder):
     os.chdir(folder)
     trainer = fit(Toy(ema_decay=0.6), DATA, ckpt_path="four/last.ckpt", max_steps=5, strategy=sharded())
     trainer.save_checkpoint("two/5.ckpt")
-    targets = "torch.distributed.checkpoint.filesystem._write_item", "lightning_vocal.files._replace"
+    targets = (
+        "torch.distributed.checkpoint.filesystem._write_item",
+        "lightning_vocal.outputs.checkpoint_io.save_tensors",
+    )
     results = {"errors": [failed_save(trainer, "two/5.ckpt", target) for target in targets]}
     with pytest.raises(UsageError, match="CheckpointIO of your own"):
         fit(Toy(), DATA, strategy=sharded(), plugins=AsyncCheckpointIO())
@@ -101,7 +128,7 @@ def on_two_ranks(folder):
     run(f"fit {common} --overwrite -c vocoder.yaml {SHARDED} --trainer.strategy.param_dtype torch.float32")
     dist.barrier()
     run(f"fit {common} --resume --trainer.max_steps 4")
-    return results
+    return results | {"scontrol": the_manuals_job(folder, dist.get_rank())}
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +141,9 @@ def results(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         write_project()
+    # No checkpoint comes before the signal's, so the second start has only that to go on from.
+    config = VOCODER.replace("every_n_train_steps: 1, save_last: true", "every_n_train_steps: 5")
+    (folder / "model.yaml").write_text(f"{config}    - class_path: {__name__}.SignalOnce\n")
     run_ranks(on_four_ranks, 4, folder)
     return run_ranks(on_two_ranks, 2, folder)
 
@@ -145,6 +175,12 @@ def test_the_commands_overwrite_resume_and_open_a_sharded_run(results, folder):
         assert_close(dict(load_vocoder(path).state_dict()), generator_state(load("whole.ckpt")), 0)
     run("fit --out run --resume --trainer.strategy auto --trainer.devices 1 --trainer.max_steps 5")
     assert load(max(Path("run/checkpoints").glob("last*"), key=os.path.getmtime))["global_step"] == 5
+
+
+def test_the_manuals_job_saves_shards_requeues_once_and_goes_on(results, folder):
+    assert [each["scontrol"] for each in results] == [[["scontrol", "requeue", "7"]], []]
+    saved = [*folder.glob("scratch/run/**/*.ckpt/index.pt")]
+    assert sorted(load(path)["global_step"] for path in saved) == [2, 5]
 
 
 class Trap:

@@ -331,8 +331,7 @@ def test_ranks_with_unequal_numbers_of_batches_stop_together(strategy, kind):
     epoch = steps if kind == "limited" else [join(steps[:2]), steps[2]]
     for trained, validations, scheduler_steps in results("uneven", strategy, kind):
         assert_close(trained, plain_loop(epoch * 2, SGD))
-        # On one device too, Lightning does not validate an epoch that ends short of `limit_train_batches`.
-        assert validations == ([] if kind == "limited" else [2, 4])
+        assert validations == ([3, 6] if kind == "limited" else [2, 4])
         assert scheduler_steps == 2
 
 

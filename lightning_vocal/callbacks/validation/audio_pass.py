@@ -34,7 +34,7 @@ class AudioPass:
         sampling, ranks, started = self.sampling, self.ranks, time.perf_counter()
         trainer = sampling.trainer
         with step_folder(output_dir, self.log.step, ranks) as folder:
-            sampling.write = folder.write if folder else None
+            sampling.write = folder.write if folder and ranks.is_leader else None
             with (
                 unsharded(trainer.lightning_module),
                 ranks.failing_together(),

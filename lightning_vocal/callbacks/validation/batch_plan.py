@@ -8,7 +8,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -119,11 +119,16 @@ def make_plan(loader: object, ranks: Ranks, split: bool) -> BatchPlan | None:
         return None
     collated = loader.batch_sampler is not None
     sampler: Any = loader.batch_sampler if collated else loader.sampler
-    if _length(sampler) is None:  # it may never end
+    size, own = _length(loader.dataset), None
+    if _length(sampler) is not None:
+        own = list(_twin(sampler))
+    elif size is not None and not isinstance(sampler, Iterator):
+        own = list(islice(_twin(sampler), size + 1))
+        own = own if len(own) <= size else None  # with more batches than items, it may never end
+    listed = own and [batch for each in own if (batch := list(each) if collated else [each])]
+    lengths, shards, steps = zip(*ranks.share((size, listed, len(own or ()))), strict=True)
+    if None in shards:
         return None
-    own = [list(indices) if collated else [indices] for indices in _twin(sampler)]
-    shared = ranks.share((_length(loader.dataset), [batch for batch in own if batch], len(own)))
-    lengths, shards, steps = zip(*shared, strict=True)
 
     split = split or isinstance(getattr(sampler, "sampler", sampler), DistributedSampler)
     # Ranks that have each been given their own dataset all read 0, 1, 2, ... and mean other items by them.

@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsFloat
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.rank_zero import WarningCache
-from torch import nn
+from torch import clone, nn
 
 from lightning_vocal import compat
 from lightning_vocal.audio import Clip
@@ -30,7 +30,7 @@ from lightning_vocal.callbacks.validation.sampling import Sampling
 from lightning_vocal.callbacks.validation.step_watch import StepWatch
 from lightning_vocal.distributed import Ranks, forked_randomness, has_drawn_since, random_state, reseed
 from lightning_vocal.errors import UsageError, require, require_choice, require_count
-from lightning_vocal.gan import TOTALS, GANModule
+from lightning_vocal.gan import TOTALS, GANModule, map_tensors
 from lightning_vocal.metrics import ClipMetric, Runner
 from lightning_vocal.validation import LossTally, ValidationLog
 
@@ -205,6 +205,15 @@ class SVSValidation(compat.PortableCallback):
                 compat.validate_now(trainer)
             self._runs, self._starting, log.before_training = 0, False, False
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if compat.missed_validation(trainer) and not isinstance(
+            pl_module, GANModule
+        ):  # which makes up for it
+            self._warnings.warn(
+                "Lightning skips validation, as the training loader ends before the batch that it would "
+                "follow. Correct or remove the loader's `__len__`, or give a lower val_check_interval."
+            )
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not compat.is_sequential(trainer):
             raise UsageError(
@@ -212,7 +221,9 @@ class SVSValidation(compat.PortableCallback):
             )
         loaders = compat.eval_loaders(trainer)
         self._tally = LossTally(self.loss_weights, TOTALS if isinstance(pl_module, GANModule) else ())
-        self._sets = [EvalSet(index, *loader, self._ranks) for index, loader in enumerate(loaders)]
+        self._is_due = self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0
+        samples = self.audio_samples if self._is_due else 0
+        self._sets = [EvalSet(index, *loader, self._ranks, samples) for index, loader in enumerate(loaders)]
         self._step.skipped = True
         compat.prepare_for_inference(pl_module)
         if self._seeded:
@@ -225,15 +236,12 @@ class SVSValidation(compat.PortableCallback):
         if self._seeded:
             reseed(pl_module.device, self.seed or 0, "loader")
         self._random = random_state(pl_module.device)
-        if self._ranks.replicas > 1 and any(each.plan is None for each in self._sets):
-            self._warnings.warn(
-                "SVSValidation cannot share out a loader that is iterable or that each rank has to itself. "
-                "Items count as they come, which is exact only if each reaches one rank, once."
-            )
 
     def _gather_if_uneven(self, loop: Any) -> None:
         """If the ranks may run out of batches at different steps, no forward may be a collective."""
-        if any(each.plan is None or len(set(each.steps)) > 1 for each in self._sets):
+        if any(
+            each.plan is None or len(set(each.steps)) > 1 or math.inf in each.steps for each in self._sets
+        ):
             self._until_batches_end.enter_context(compat.unsharded(loop.trainer.lightning_module))
 
     def on_validation_batch_start(
@@ -244,6 +252,8 @@ class SVSValidation(compat.PortableCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        # A copy of a batch that cannot be fetched again, since the step may change it.
+        self._copy = {} if self._sets[dataloader_idx].by_item else {id(batch): map_tensors(batch, clone)}
         if self._seeded:
             reseed(
                 pl_module.device, self.seed or 0, "step", dataloader_idx, batch_number(batch_idx, self._ranks)
@@ -258,7 +268,7 @@ class SVSValidation(compat.PortableCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        size = self._sets[dataloader_idx].count(batch_idx, batch)
+        size = self._sets[dataloader_idx].count(batch_idx, self._copy.pop(id(batch), batch))
         if self.losses and size != 0:
             self._tally.add(outputs, size, dataloader_idx, batch_number(batch_idx, self._ranks))
         self._step.see(outputs)
@@ -277,7 +287,7 @@ class SVSValidation(compat.PortableCallback):
             if self._skipped[-1]:
                 return
             self._record_losses(trainer)
-        if self._samples(pl_module) and self._runs % self.audio_every_n_runs == 0:
+        if self._is_due:
             with forked_randomness(pl_module.device), compat.buffers_of_rank_zero(trainer):
                 self._sample_audio(trainer)
         self._runs += 1
@@ -310,14 +320,12 @@ class SVSValidation(compat.PortableCallback):
     on_test_end = on_validation_end
 
     def _sample_audio(self, trainer: Trainer) -> None:
-        if self.audio_batch_size and not all(each.plan and each.plan.collated for each in self._sets):
+        if self.audio_batch_size and not all(each.by_item for each in self._sets):
             self._warnings.warn(
                 "SVSValidation ignores audio_batch_size for a loader that gives only whole batches."
             )
         logged = self.logged_samples if self._media.loggers else 0
-        jobs = [
-            job for each in self._sets for job in each.jobs(self.audio_samples, logged, self.audio_batch_size)
-        ]
+        jobs = [job for each in self._sets for job in each.jobs(logged, self.audio_batch_size)]
         module: Any = trainer.lightning_module
         synthesize = partial(self.synthesize, module) if self.synthesize else module.synthesize
         runner = Runner(self.metrics, strict=self.on_error == "raise")
@@ -326,13 +334,9 @@ class SVSValidation(compat.PortableCallback):
         audio_pass.run(jobs, len(self._sets), self.output_dir)
 
     def _record_losses(self, trainer: Trainer) -> None:
-        shares = [each.shares() for each in self._sets]
-        messages = self._tally.record(ValidationLog.of(trainer), self.prefix, self._ranks, shares)
-        if any(0 < share < 1 for own in shares for share in own.values()):
-            messages.append(
-                "A batch mixes new items with ones that a sampler repeats, so the losses are not exact. It "
-                "was left as the module would have had it. With a `seed`, the batches are shared out exactly."
-            )
+        messages: list[str] = []
+        shares = [each.shares(messages.append) for each in self._sets]
+        messages += self._tally.record(ValidationLog.of(trainer), self.prefix, self._ranks, shares)
         for message in messages:
             self._warnings.warn(f"SVSValidation: {message}")
 

@@ -3,7 +3,7 @@
 import copy
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_vocal.audio import Clip
-from lightning_vocal.callbacks.validation.eval_set import Item, Job
+from lightning_vocal.callbacks.validation.eval_set import Item, Job, item_names
 from lightning_vocal.callbacks.validation.row_order import rows_of_items
 from lightning_vocal.compat import batch_to_device, forget_forwards
 from lightning_vocal.distributed import reseed
@@ -69,7 +69,7 @@ class Sampling:
             for single in job.singles:
                 self._run(single)
             return
-        results = results[: len(clips) or None]  # a stream's batch may be smaller when it is read again
+        results = results[: len(clips) or None]  # a collate function may drop an item
         self.results += results
         for result in results:
             result.errors += errors
@@ -94,10 +94,11 @@ class Sampling:
         reseed(module.device, self.seed, "audio", first.loader, first.position)
         batch = job.load()
         on_host = copy.copy(batch)  # as the transfer hooks may move its tensors in place
-        if has_names := isinstance(batch, Mapping) and isinstance(batch.get("name"), list | tuple):
-            for result, name in zip(results, batch["name"], strict=False):
-                result.name = str(name)
-        batch = batch_to_device(self.trainer, batch, first.loader)
+        names, rows = item_names(batch), job.rows or range(len(results))
+        for result, row in zip(results, rows, strict=True):
+            result.name = names[row] if row < len(names) else result.name
+        if job.rows is None:
+            batch = batch_to_device(self.trainer, batch, first.loader)
         modes = {submodule: submodule.training for submodule in module.modules()}
         try:
             with self.trainer.precision_plugin.val_step_context():
@@ -110,9 +111,9 @@ class Sampling:
             raise HookError(f"synthesize must return a list of Clips, not {_describe(clips)}.")
         if (job.size is not None and len(clips) not in (job.size, count_items(on_host))) or not clips:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
-        if job.may_reorder and job.singles and not has_names and not all(clip.name for clip in clips):
-            return [clips[row] for row in rows_of_items(on_host, [single.load() for single in job.singles])]
-        return clips
+        if job.may_reorder and job.singles and not names and not all(clip.name for clip in clips):
+            rows = rows_of_items(on_host, [single.load() for single in job.singles])
+        return [clips[row] for row in rows if row < len(clips)]
 
     def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:
         name, results = type(self.runner.metrics[place]).__name__, [result for result, _ in made]
@@ -142,7 +143,9 @@ class Sampling:
                 stack.callback(self._arguments.clear)
                 with self._attempt("building the decoder", no_decoder):
                     reseed(device, self.seed, "decoder")
-                    self._arguments["decoder"] = _placed(self.build_decoder(), device)
+                    self._arguments["decoder"] = self.build_decoder()
+                    if isinstance(self._arguments["decoder"], nn.Module):
+                        self._arguments["decoder"].to(device).eval()
             for place, error in stack.enter_context(self.runner.loaded(device)).items():
                 with self._attempt(
                     f"{type(metrics[place]).__name__}.load", self._load_errors.setdefault(place, [])
@@ -177,10 +180,6 @@ def _describe(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"a list of {' and '.join(sorted({type(each).__name__ for each in value}))}"
     return type(value).__name__
-
-
-def _placed(decoder: Any, device: Any) -> Any:
-    return decoder.to(device).eval() if isinstance(decoder, nn.Module) else decoder
 
 
 def _checked(clip: Clip, name: str) -> Clip:

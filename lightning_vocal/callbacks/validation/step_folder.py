@@ -18,15 +18,13 @@ from lightning_vocal.files import safe_path
 @dataclass
 class StepFolder:
     path: Path
-    writes_clips: bool
     unnamed: dict[Item, str] = field(default_factory=dict)
 
     def write(self, item: Item, clip: Clip) -> None:
         """Write a clip under a temporary name, since one on another rank may have the same name."""
-        if self.writes_clips:
-            hidden = f".{uuid.uuid4().hex}.part"
-            save_audio(self.path / hidden, clip.audio, clip.sample_rate)
-            self.unnamed[item] = hidden
+        hidden = f".{uuid.uuid4().hex}.part"
+        save_audio(self.path / hidden, clip.audio, clip.sample_rate)
+        self.unnamed[item] = hidden
 
     def name_clip(self, result: Result) -> None:
         if result.item in self.unnamed:
@@ -54,7 +52,7 @@ def step_folder(output_dir: Path | None, step: int, ranks: Ranks) -> Iterator[St
     found = ranks.share({path.name for path in output_dir.glob(f"step_{step}*")})
     names = (f"step_{step}" + (f"_v{version}" if version else "") for version in count())
     name = next(name for name in names if not any(name in taken for taken in found))
-    folder = StepFolder(output_dir / name, writes_clips=ranks.is_leader)
+    folder = StepFolder(output_dir / name)
     try:
         yield folder
     finally:
