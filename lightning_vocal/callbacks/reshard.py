@@ -24,6 +24,6 @@ class FSDPReshard(PortableCallback):
         reshard(pl_module)
 
     on_test_start = on_predict_start = on_validation_start
-    on_test_end = on_predict_end = on_exception = on_validation_end
+    on_test_end = on_predict_end = on_exception = on_validation_end  # type: ignore[assignment]
     # Also before the module's own hooks of these names, where an average's weights are swapped back.
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_validation_end

@@ -34,8 +34,8 @@ def export(
     from lightning_vocal import vocoder
 
     weights = vocoder.find_weights(checkpoint)
-    for_espnet = format == "espnet" or (format is None and out.suffix.lower() == ".pth")
-    if for_espnet or format == "checkpoint":
+    if format == "espnet" or format == "checkpoint" or (format is None and out.suffix.lower() == ".pth"):
+        for_espnet = format != "checkpoint"
         vocoder.export_checkpoint(weights, out, overwrite, for_espnet)
         print(f"Wrote {out} from {weights}{', for ESPnet' * for_espnet}.")
         return

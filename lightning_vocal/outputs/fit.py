@@ -112,7 +112,7 @@ class OpenRun(Callback):
     def on_train_end(self, *_: Any) -> None:
         self._new_config = None
 
-    on_save_checkpoint = on_train_end
+    on_save_checkpoint = on_train_end  # type: ignore[assignment]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Delete a new config that failed before any checkpoint, so that `--resume` does not use it."""

@@ -80,7 +80,7 @@ def atomic_index(path: Path, shards: Path) -> Iterator[Path]:
 
 def read_shards(path: Path, index: dict[str, Any], empty: Callable[..., Tensor] = torch.empty) -> Any:
     """The checkpoint that `index` stands for. Only the parts that the tensors of `empty` hold are read."""
-    entry, tensors = index.pop(SHARDS_KEY), {}
+    entry, tensors = index.pop(SHARDS_KEY), dict[str, Tensor]()
     require_readable(str(path), entry["format_version"], FORMAT_VERSION)
 
     def allocate(key: str, tensor: Tensor) -> Tensor:

@@ -17,11 +17,7 @@ from lightning_vocal.vocoder.formats.discriminator import (
     load_discriminator,
     require_same_discriminator,
 )
-from lightning_vocal.vocoder.formats.export import (
-    check_export,
-    export_checkpoint,
-    export_vocoder,
-)
+from lightning_vocal.vocoder.formats.export import check_export, export_checkpoint, export_vocoder
 from lightning_vocal.vocoder.formats.package import PackagedVocoder, is_package
 from lightning_vocal.vocoder.formats.storage import find_weights, load_vocoder, load_weights_into
 from lightning_vocal.vocoder.generators.base import Generator

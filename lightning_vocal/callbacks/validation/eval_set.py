@@ -159,7 +159,7 @@ def _choose(keys: Keys, count: int) -> dict[int, list[int]]:
     A batch that is chosen among all is also chosen among any part of them. So a rank can drop the others as
     they pass, without knowing how many will come.
     """
-    chosen, seen = dict[int, list[int]](), set()
+    chosen, seen = dict[int, list[int]](), set[tuple[str, int]]()
     for number in sorted(keys, key=lambda number: number * _GOLDEN % 1):
         for row, key in enumerate(keys[number]):
             if key not in seen and len(seen) != count:

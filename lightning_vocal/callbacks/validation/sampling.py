@@ -94,7 +94,7 @@ class Sampling:
         reseed(module.device, self.seed, "audio", first.loader, first.position)
         batch = job.load()
         on_host = copy.copy(batch)  # as the transfer hooks may move its tensors in place
-        names, rows = item_names(batch), job.rows or range(len(results))
+        names, rows = item_names(batch), job.rows or list(range(len(results)))
         for result, row in zip(results, rows, strict=True):
             result.name = names[row] if row < len(names) else result.name
         if job.rows is None:
@@ -112,7 +112,7 @@ class Sampling:
         if (job.size is not None and len(clips) not in (job.size, count_items(on_host))) or not clips:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
         if job.may_reorder and job.singles and not names and not all(clip.name for clip in clips):
-            rows = rows_of_items(on_host, [single.load() for single in job.singles])
+            rows = list(rows_of_items(on_host, [single.load() for single in job.singles]))
         return [clips[row] for row in rows if row < len(clips)]
 
     def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:
