@@ -69,11 +69,16 @@ class Counting(TorchDispatchMode):
         if func.namespace == "c10d":
             sizes = [sum(t.nbytes for t in tree_leaves(each) if isinstance(t, Tensor)) for each in args]
             self.add("tensor", 0 if "barrier" in str(func) else max(sizes))
-            args = tree_map_only(Tensor, lambda t: torch.zeros(0) if self.is_large(t) else t, args)
+            if any(map(self.is_large, tensors)):
+                args = tree_map_only(Tensor, lambda tensor: tensor.new_empty(0), args)
         elif func.namespace == "_c10d_functional" and "all_gather" in str(func):  # of `full_tensor`
             self.add("tensor", args[0].nbytes * args[1])
         is_skipped = func.namespace != "c10d" and not func.is_view and any(map(self.is_large, tensors))
         result = self.skip(func, args, kwargs or {}) if is_skipped else func(*args, **kwargs or {})
+        if not func.is_view and (is_skipped or "empty" in str(func) or "norm" in str(func)):
+            for each in tree_leaves((result, (kwargs or {}).get("out"))):  # or stray memory would hold NaN
+                if isinstance(each, Tensor) and not self.is_large(each):
+                    each.zero_()
         large = [each.untyped_storage() for each in (*tensors, *tree_leaves(result)) if self.is_large(each)]
         self.storages.update(large)
         if large and not func.is_view:
@@ -97,8 +102,7 @@ class Counting(TorchDispatchMode):
         return tree_map_only(Tensor, self.allocate, func(*args, **kwargs))
 
     def allocate(self, like):
-        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
-        return tensor if self.is_large(tensor) else tensor.zero_()
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
 
 
 def as_from(rank, value):

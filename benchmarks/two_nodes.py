@@ -7,7 +7,6 @@ python -m benchmarks.two_nodes  (Linux)
 """
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -37,9 +36,9 @@ trainer:
     init_args: {{shard_size: 2, sharded_checkpoints: true}}
   callbacks:
     - class_path: lightning_vocal.SVSValidation
-      init_args: {{output_dir: audio, audio_batch_size: 1, logged_samples: 0}}
+      init_args: {{audio_samples: 8, output_dir: audio, audio_batch_size: 1, logged_samples: 0}}
     - class_path: ModelCheckpoint
-      init_args: {{save_last: true}}
+      init_args: {{every_n_train_steps: 2, save_last: true}}
 """
 
 
@@ -107,11 +106,8 @@ def main():
                 for index in range(5):
                     write_tone(f"held_out/take{index}.wav", 300 + 20 * index, 0.25)
                 Path("cluster.yaml").write_text(CLUSTER)
-        run_ranks(unbroken, 4, folders, root / "unbroken", nodes=2, timeout=PATIENCE)
-        print("The unbroken run has ended.", flush=True)
-        for folder in folders:
-            shutil.rmtree(folder / "audio")
         with_a_kill(folders, root / "restarted")
+        run_ranks(unbroken, 4, folders, root / "unbroken", nodes=2, timeout=PATIENCE)
         torch.testing.assert_close(
             final_state(root / "restarted"), final_state(root / "unbroken"), atol=0, rtol=0
         )
