@@ -210,6 +210,6 @@ def _read_metrics(path: Path) -> list["ClipMetric"]:
     try:
         config = parser.parse_object(content if isinstance(content, dict) else {"metrics": content})
         require_readable(str(path), config.format_version, FORMAT_VERSION)
-        return parser.instantiate_classes(config).metrics
+        return parser.instantiate(config).metrics
     except (ArgumentError, ValueError) as error:
         raise UsageError(f"{path} must list metrics by class_path. {parser_complaint(str(error))}") from None

@@ -127,7 +127,7 @@ def _vocoder(steps: int) -> SingingVocoder:
     model["init_args"]["generator_scheduler"]["init_args"]["T_max"] = steps
     parser = ArgumentParser()
     parser.add_subclass_arguments(SingingVocoder, "model")
-    return parser.instantiate_classes(parser.parse_object({"model": model})).model
+    return parser.instantiate(parser.parse_object({"model": model})).model
 
 
 @contextmanager

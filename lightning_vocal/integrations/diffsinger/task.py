@@ -114,7 +114,7 @@ def _configured_validation(has_vocoder: bool) -> SVSValidation:
         config = parser.parse_object({"lightning_vocal": defaults | given})
     except ArgumentError as error:
         raise UsageError(f"The config's lightning_vocal section is wrong: {error}") from None
-    validation = parser.instantiate_classes(config).lightning_vocal
+    validation = parser.instantiate(config).lightning_vocal
     if sings and not has_vocoder:
         validation.decoder = validation.decoder or get_vocoder_cls(hparams)
     return validation
