@@ -206,9 +206,8 @@ class SVSValidation(compat.PortableCallback):
             self._runs, self._starting, log.before_training = 0, False, False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if compat.missed_validation(trainer) and not isinstance(
-            pl_module, GANModule
-        ):  # which makes up for it
+        # A GANModule makes up for it.
+        if compat.missed_validation(trainer) and not isinstance(pl_module, GANModule):
             self._warnings.warn(
                 "Lightning skips validation, as the training loader ends before the batch that it would "
                 "follow. Correct or remove the loader's `__len__`, or give a lower val_check_interval."
