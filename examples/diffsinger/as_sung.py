@@ -1,4 +1,4 @@
-"""Write a DiffSinger script beside each recording, with the phones, durations and pitch that it was sung with.
+"""Write a DiffSinger script beside each recording, with the phones, durations and pitch as they were sung.
 
     python examples/diffsinger/as_sung.py TRANSCRIPTIONS RECORDING...
 

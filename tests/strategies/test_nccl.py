@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_vocal import FSDP2Strategy, VarianceMonitor, compute_var
 from lightning_vocal.checkpoints import generator_state
+from lightning_vocal.outputs.checkpoint_io import AtomicCheckpointIO
 from lightning_vocal.vocoder import SingingVocoder
 from tests.gan.test_precision import mixed
 from tests.gan.toys import (
@@ -75,23 +76,26 @@ def test_validating_training_and_resuming(tmp_path, strategy, precision, toleran
         assert_close(weights(second.generator), plain_loop(groups, ema_decay=0.5, **options), tolerance)
 
 
-def test_a_sharded_vocoder_is_saved_whole_and_loads_into_shards():
+@pytest.mark.parametrize("sharded_checkpoints", [False, True])
+def test_a_sharded_vocoder_is_saved_and_loads_into_shards(sharded_checkpoints):
     def train(steps, path=None):
+        strategy = FSDP2Strategy(sharded_checkpoints=sharded_checkpoints)
         module = SingingVocoder(GENERATORS["standard"](), small_discriminator(), ema_decay=0.5)
-        trainer = make_trainer(accelerator=DEVICE, strategy=FSDP2Strategy(), max_steps=steps, max_epochs=-1)
+        trainer = make_trainer(accelerator=DEVICE, strategy=strategy, max_steps=steps, max_epochs=-1)
         trainer.fit(module, loaders()[0], ckpt_path=path)
         assert all(isinstance(p, DTensor) and p.device.type == DEVICE for p in module.parameters())
         return module, trainer
 
     module, trainer = train(2)
     trainer.save_checkpoint("two.ckpt")
-    saved = torch.load("two.ckpt", weights_only=True)
+    assert os.path.isdir("two.ckpt") == sharded_checkpoints
+    saved = AtomicCheckpointIO().load_checkpoint("two.ckpt", weights_only=True)
     assert_close(dict(saved["state_dict"]), weights(module), 0)
     with module.ema_weights():
         assert_close(generator_state(saved), weights(module.generator), 0)
 
     train(2, "two.ckpt")[1].save_checkpoint("again.ckpt")
-    again = torch.load("again.ckpt", weights_only=True)
+    again = AtomicCheckpointIO().load_checkpoint("again.ckpt", weights_only=True)
     assert_close(again["state_dict"], saved["state_dict"], 0)
     for ours, theirs in zip(again["optimizer_states"], saved["optimizer_states"], strict=True):
         assert theirs["state"]
