@@ -1,6 +1,7 @@
 """Both strategies on NCCL, with the one GPU that a test machine has."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -88,7 +89,7 @@ def test_a_sharded_vocoder_is_saved_and_loads_into_shards(sharded_checkpoints):
 
     module, trainer = train(2)
     trainer.save_checkpoint("two.ckpt")
-    assert os.path.isdir("two.ckpt") == sharded_checkpoints
+    assert Path("two.ckpt").is_dir() == sharded_checkpoints
     saved = AtomicCheckpointIO().load_checkpoint("two.ckpt", weights_only=True)
     assert_close(dict(saved["state_dict"]), weights(module), 0)
     with module.ema_weights():
