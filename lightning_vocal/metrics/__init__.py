@@ -21,6 +21,7 @@ from lightning_vocal.metrics.waveforms import (
     OffsetWarning,
     lengths_differ,
     offsets_differ,
+    on_host,
 )
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE
 

@@ -15,6 +15,7 @@ from lightning_vocal.cli import main
 from lightning_vocal.vocoder import SingingVocoder, export_vocoder
 from tests.gan.toys import make_trainer, weights
 from tests.metrics.sounds import sing
+from tests.second_device.audio_pass import count_pass
 from tests.second_device.device import DEVICE, counting, trainer_options, without_float64
 from tests.second_device.step import count_step
 from tests.vocoder.networks import GENERATORS, loaders, small_discriminator
@@ -98,6 +99,12 @@ def a_batch_is_scored_in_a_few_syncs():
             rows = build().score(there)
         assert counts.syncs.total() <= most, counts.syncs
         assert all(rows) and rows == [pytest.approx(row, rel=1e-4) for row in build().score(clips)]
+
+
+def an_audio_pass_adds_one_sync_to_a_batch():
+    syncs = count_pass(clips=4, batch_size=2, seconds=0.3).syncs
+    assert sum(count for place, count in syncs.items() if "callbacks/" in place) == 0, syncs
+    assert sum(count for place, count in syncs.items() if "waveforms.py" in place) == 2 * (1 + 4 * 2), syncs
 
 
 def the_commands(segmenter):

@@ -37,6 +37,10 @@ def test_a_batch_is_scored_in_a_few_syncs(check):
     check("a_batch_is_scored_in_a_few_syncs", True)
 
 
+def test_an_audio_pass_adds_one_sync_to_a_batch(check):
+    check("an_audio_pass_adds_one_sync_to_a_batch", True)
+
+
 @with_and_without_float64
 def test_fit_and_resume(check, has_float64):
     check("fit_and_resume", has_float64)

@@ -18,7 +18,7 @@ from lightning_vocal.compat import batch_to_device, forget_forwards
 from lightning_vocal.distributed import reseed
 from lightning_vocal.errors import HookError, UsageError
 from lightning_vocal.means import count_items
-from lightning_vocal.metrics import ClipMetric, Failure, Runner
+from lightning_vocal.metrics import ClipMetric, Failure, Runner, on_host
 
 
 @dataclass
@@ -62,8 +62,10 @@ class Sampling:
         results = [Result(item, _default_name(item)) for item in job.items]
         errors: list[str] = []
         clips: Sequence[Clip] = ()
+        finite: list[dict[str, Tensor]] = []
         with self._attempt("synthesize", errors, results):
             clips = self._synthesize(job, results)
+            finite = on_host([_finite_waveforms(clip) for clip in clips])  # one wait for the whole batch
         if errors and job.singles:  # one item may be to blame, or the size of the batch
             self.retries += errors
             for single in job.singles:
@@ -75,10 +77,10 @@ class Sampling:
             result.errors += errors
 
         made = []
-        for result, clip in zip(results, clips, strict=False):
+        for result, clip, is_finite in zip(results, clips, finite, strict=False):
             result.name = str(clip.name or result.name)
             with self._attempt("synthesize", result.errors, [result]):
-                made.append((result, _checked(clip, result.name)))
+                made.append((result, _checked(clip, result.name, is_finite)))
                 result.made = True
         for place in range(len(self.runner.metrics)) if made else ():
             self._score(place, made)
@@ -93,7 +95,7 @@ class Sampling:
         module, first = self.trainer.lightning_module, job.items[0]
         reseed(module.device, self.seed, "audio", first.loader, first.position)
         batch = job.load()
-        on_host = copy.copy(batch)  # as the transfer hooks may move its tensors in place
+        as_loaded = copy.copy(batch)  # as the transfer hooks may move its tensors in place
         names, rows = item_names(batch), job.rows or list(range(len(results)))
         for result, row in zip(results, rows, strict=True):
             result.name = names[row] if row < len(names) else result.name
@@ -109,10 +111,10 @@ class Sampling:
                 submodule.training = training
         if not isinstance(clips, list | tuple) or not all(isinstance(clip, Clip) for clip in clips):
             raise HookError(f"synthesize must return a list of Clips, not {_describe(clips)}.")
-        if (job.size is not None and len(clips) not in (job.size, count_items(on_host))) or not clips:
+        if (job.size is not None and len(clips) not in (job.size, count_items(as_loaded))) or not clips:
             raise HookError(f"synthesize must return one Clip an item, but gave {len(clips)} for {job.size}.")
         if job.may_reorder and job.singles and not names and not all(clip.name for clip in clips):
-            rows = list(rows_of_items(on_host, [single.load() for single in job.singles]))
+            rows = list(rows_of_items(as_loaded, [single.load() for single in job.singles]))
         return [clips[row] for row in rows if row < len(clips)]
 
     def _score(self, place: int, made: list[tuple[Result, Clip]]) -> None:
@@ -182,15 +184,19 @@ def _describe(value: object) -> str:
     return type(value).__name__
 
 
-def _checked(clip: Clip, name: str) -> Clip:
+def _finite_waveforms(clip: Clip) -> dict[str, Tensor]:
+    waveforms = {"audio": clip.audio, "reference": clip.reference, "prompt": clip.prompt}
+    return {role: each.float().isfinite().all() for role, each in waveforms.items() if each is not None}
+
+
+def _checked(clip: Clip, name: str, is_finite: dict[str, Tensor]) -> Clip:
     """`clip` as metrics and loggers want it: named, in float32, finite, and with nothing empty."""
     if not clip.audio.numel():
         raise UsageError("The audio is empty.")
-    clip = _map_waveforms(replace(clip, name=name), lambda waveform: waveform.detach().float())
-    for role in ("audio", "reference", "prompt"):
-        if (waveform := getattr(clip, role)) is not None and not waveform.isfinite().all():
+    for role, finite in is_finite.items():
+        if not finite:
             raise UsageError(f"The {role} holds NaN or infinity.")
-    return clip
+    return _map_waveforms(replace(clip, name=name), lambda waveform: waveform.detach().float())
 
 
 def _map_waveforms(clip: Clip, function: Callable[[Tensor], Tensor]) -> Clip:
