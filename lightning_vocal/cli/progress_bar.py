@@ -3,10 +3,12 @@
 import math
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.callbacks.progress.rich_progress import CustomBarColumn
+from rich.console import Console
 from rich.progress import ProgressColumn, Task
 from rich.table import Column
 from rich.text import Text
@@ -20,6 +22,11 @@ class CompactProgressBar(RichProgressBar):
     """`Step 1200/100000 ━━━━━━ 2.31/s 11:52:50 G: 41.2 D: 0.498 mstft: 0.912`, with the time that is left."""
 
     _score: tuple[tuple[str, float], ...] = ()
+
+    def _init_progress(self, trainer: Trainer) -> None:
+        """Older Lightning, such as 2.3, clears the console that it has just made. From 14.1, Rich raises."""
+        with mock.patch.object(Console, "clear_live"):
+            super()._init_progress(trainer)
 
     def configure_columns(self, trainer: Trainer) -> list:
         assert self._metric_component is not None

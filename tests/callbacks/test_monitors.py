@@ -4,8 +4,9 @@ import io
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_vocal import SVSValidation
@@ -63,6 +64,17 @@ def test_the_progress_bar_fits_80_columns_and_shows_the_first_score(limit):
     )
     last = screen.getvalue().strip().splitlines()[-1]
     assert last.startswith("Step 5/5" if "max_steps" in limit else "Epoch 1/1") and "distance: 0." in last
+
+
+def test_the_progress_bar_starts_under_an_old_lightning_with_a_new_rich(monkeypatch):
+    def clear_first(self, trainer, start=RichProgressBar._init_progress):
+        Console().clear_live()
+        start(self, trainer)
+
+    monkeypatch.setattr(RichProgressBar, "_init_progress", clear_first)
+    bar = CompactProgressBar(leave=True, console_kwargs={"file": (screen := io.StringIO())})
+    trainer(bar, enable_progress_bar=True, max_epochs=1).fit(Toy(), loader(2), loader(2))
+    assert "Epoch 0/0" in screen.getvalue()
 
 
 def test_early_stopping_does_not_count_a_validation_before_the_first_step():

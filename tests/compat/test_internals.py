@@ -55,7 +55,7 @@ USED = {
     ModelParallelStrategy: "_data_parallel_size _layer_sync",
     ModelCheckpoint: "_train_time_interval _should_save_on_train_epoch_end _monitor_candidates "
     "_save_topk_checkpoint _save_last_checkpoint",
-    RichProgressBar: "_metric_component _get_train_description",
+    RichProgressBar: "_init_progress _metric_component _get_train_description",
     stepped_optimizer: "_opt_called",
     lambda: DataLoader([]): "_iterator",
     lambda: call: "_call_callback_hooks _call_lightning_module_hook",
