@@ -116,7 +116,7 @@ def train_both_ways(folder):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("diffsinger") / "checkout"
-    shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "checkpoints", "data"))
+    shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "checkpoints", "data", "mels"))
     (folder / "dictionary.txt").write_text("a\ta\n")
     for name, songs in SONGS.items():
         rows = ["name,ph_seq,ph_dur,note_seq,note_dur"]

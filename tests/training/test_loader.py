@@ -5,6 +5,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops import _TrainingEpochLoop
 
 from lightning_vocal import GANModule
 from lightning_vocal.vocoder import SingingData
@@ -12,6 +13,7 @@ from tests.ranks import run_ranks
 from tests.vocoder.recordings import SPEC, write_tones
 
 pytestmark = pytest.mark.filterwarnings("error:You're resuming from a checkpoint that ended before")
+REPEATED = 0 if hasattr(_TrainingEpochLoop, "restarted_on_last") else 1  # batches, by Lightning before 2.5
 
 
 class Listener(LightningModule):
@@ -104,7 +106,8 @@ def test_a_run_resumed_from_any_checkpoint_goes_on_with_the_same_crops(module, l
     for step in (2, 3, 4, 6):
         if (path := Path(f"all/step={step}.ckpt")).exists():
             resumed = fit(singing(), module, path, **length)
-            assert torch.equal(resumed, expected[step:]), step
+            start = step - REPEATED * (module is Listener and "every_n_train_steps" in when)
+            assert torch.equal(resumed, expected[start:][: 9 - step if "max_steps" in length else None]), step
 
 
 def test_a_resumed_run_keeps_its_seed_under_another_global_one(monkeypatch):
@@ -140,4 +143,4 @@ def test_ranks_share_out_the_batches_of_one_process_and_resume(tmp_path):
     unbroken, resumed = zip(*run_ranks(on_ranks, 2, tmp_path, nodes=2), strict=True)
     expected = fit(singing(batch_size=4, cache_dir="another"), max_steps=7)
     assert torch.equal(torch.cat(unbroken, 1), expected)
-    assert torch.equal(torch.cat(resumed, 1), expected[4:])
+    assert torch.equal(torch.cat(resumed, 1), expected[4 - REPEATED :][:3])
