@@ -35,10 +35,12 @@ def runtime(path):
     return lambda x: torch.from_numpy(session.run(None, {name: x.contiguous().numpy()})[0])
 
 
-def vino(path):
+def vino(path, shape):
     """OpenVINO in fp32, in its two modes: one request on all threads, and a part of the batch on each."""
+    model = openvino.Core().read_model(path)
+    model.reshape([-1, *shape])
     options = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
-    alone, apart = (openvino.compile_model(path, "CPU", options | {"NUM_STREAMS": n}) for n in (1, THREADS))
+    alone, apart = (openvino.compile_model(model, "CPU", options | {"NUM_STREAMS": n}) for n in (1, THREADS))
     requests = [apart.create_infer_request() for _ in range(THREADS)]
 
     def whole(x):
@@ -79,7 +81,7 @@ def race(job, x, turns, calls=1, **contenders):
 
 def segmenting(long):
     ours = Segmenter.from_pretrained(segmentation())
-    engines = {"onnxruntime": runtime(segmentation())} | vino(segmentation())
+    engines = {"onnxruntime": runtime(segmentation())} | vino(segmentation(), (1, 160_000))
 
     def in_batches(run, cut=lambda x: x):
         return lambda x: torch.cat([run(batch[:, None]) for batch in cut(x).split(32)])
@@ -93,10 +95,10 @@ def segmenting(long):
 
 def embedding():
     ours, plain = Embedder.from_pretrained(EMBEDDING), ResNet34(load_file(EMBEDDING))
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        plain.export(Path(folder, "model.onnx"))
-        theirs = {"onnxruntime": runtime(Path(folder, "model.onnx"))} | vino(Path(folder, "model.onnx"))
     fbank = ours.fbank(windows(8))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        plain.export(path := Path(folder, "model.onnx"))
+        theirs = {"onnxruntime": runtime(path)} | vino(path, fbank.shape[1:])
     yield race("embed 1 window", fbank[:1], 5, 3, ours=ours, **theirs, pytorch=plain)
     yield race("embed 8 windows", fbank, 3, ours=ours, **theirs, pytorch=plain)
     if torch.cpu._is_avx512_bf16_supported():  # other processors only emulate it

@@ -3,7 +3,7 @@
     python -m benchmarks.scoring_speed FOLDER --against CHECKOUT
 
 Each recording is scored against a copy with an echo and hiss. The checkouts take turns, each in a new
-process, and a time is the least of the turns. With pysptk, the first clip's MCD is compared with SPTK's.
+process, and a time is the least of the turns. With pysptk, four clips' MCD is compared with SPTK's.
 """
 
 import argparse
@@ -45,12 +45,12 @@ def measure(clips):
     return {"seconds": seconds | {"all four": sum(seconds.values())}, "means": means}
 
 
-def sptk_mcd(clip):
+def sptk_mcd(clip, **stopping):
     import pysptk
 
     def cepstra(audio):
         frames = (32768 * audio.double()).unfold(0, 1024, 256).numpy() * pysptk.sptk.hamming(1024)
-        return np.stack([pysptk.mcep(frame, ORDER, ALPHA, eps=1e-6, etype=1)[1:] for frame in frames])
+        return np.stack([pysptk.mcep(x, ORDER, ALPHA, eps=1e-6, etype=1, **stopping)[1:] for x in frames])
 
     distances = np.linalg.norm(cepstra(clip.audio) - cepstra(clip.reference), axis=1)
     return 10 / math.log(10) * math.sqrt(2) * distances.mean()
@@ -80,8 +80,10 @@ def main():
     for key, mean in theirs[0]["means"].items():
         print(f"{key}: {ours[0]['means'][key]:.6f} against {mean:.6f}")
     if find_spec("pysptk"):
-        (row,) = metrics.MelCepstralDistortion(align="none").score(clips[:1])
-        print(f"The first clip's MCD by time is {row['mcd']:.6f} dB, and SPTK's is {sptk_mcd(clips[0]):.6f}.")
+        for clip in clips[:4]:
+            (row,) = metrics.MelCepstralDistortion(align="none").score([clip])
+            usual, converged = sptk_mcd(clip), sptk_mcd(clip, threshold=1e-9, maxiter=200)
+            print(f"MCD by time {row['mcd']:.6f} dB; SPTK {usual:.6f}, and run to its end {converged:.6f}")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -135,6 +136,7 @@ def on_ranks(folder):
     resumed = fit(singing(num_workers=1), ckpt_path="all/step=4.ckpt", **options)
     with pytest.raises(ValueError, match=r"bad\.wav"):
         fit(singing(["songs", "bad.wav"]), **options)
+    gc.collect()  # ends the loader's worker, which would outlive this rank
     return unbroken, resumed
 
 
