@@ -15,11 +15,13 @@ from lightning_vocal.inference.precision import float32_precision
 from lightning_vocal.inference.runner import plan
 from lightning_vocal.inference.threads import spread
 from lightning_vocal.inference.windows import MAX_SAMPLES, check_float, check_length, sliding_windows
-from lightning_vocal.kernels import PackedConv2d, can_pack, conv2d, stats_pool
+from lightning_vocal.kernels import PackedConv2d, WinogradConv2d, can_pack, conv2d, stats_pool
 
 EMBEDDER_SOURCE = "pyannote/wespeaker-voxceleb-resnet34-LM"
 
 _MAX_MASKS = 4096  # of a window; it keeps every offset in a kernel within 32 bits
+_WINOGRAD_CHANNELS = 128  # with fewer, its transforms cost more than they save
+_STEP, _REACH = 8, 112  # in frames: between the last stage's features, and how far each of them sees
 _STRIDES = {name: stride for name, _, _, stride in BLOCKS}
 
 
@@ -99,11 +101,23 @@ class Embedder(Model):
     def _run(self, fbank: Tensor, masks: Tensor) -> Tensor:
         if not self._on_threads:
             return self._runner.run(self._forward, fbank, masks)
+        if len(fbank) == 1 < torch.get_num_threads() and fbank.shape[1] > 4 * _REACH:
+            return self._pool(self._features_in_halves(fbank.cpu()), masks)
         # A window at a time stays in the cache, and gives the same bits wherever it is in the batch.
         windows = list(zip(fbank.cpu().split(1), masks.split(1), strict=True))
         return torch.cat(spread(lambda window: self._forward(*window), windows))
 
     def _forward(self, fbank: Tensor, masks: Tensor) -> Tensor:
+        return self._pool(self._features(fbank), masks)
+
+    def _features_in_halves(self, fbank: Tensor) -> Tensor:
+        """Threads share one convolution so badly that computing the overlap twice is faster."""
+        cut = fbank.shape[1] // (2 * _STEP) * _STEP
+        end = fbank[:, cut - _REACH :]
+        first, second = spread(self._features, [fbank[:, : end.shape[1]], end])  # alike, to share the weights
+        return torch.cat([first[:, : cut // _STEP], second[:, _REACH // _STEP :]], 1)
+
+    def _features(self, fbank: Tensor) -> Tensor:
         """Feature maps are `(batch, time, frequency, channels)`. A block's result replaces its shortcut."""
         slot, spare = "even", "odd"
         x = self._conv("conv1", slot, fbank.to(self._dtype_of("conv1"))[..., None].contiguous())
@@ -113,9 +127,12 @@ class Embedder(Model):
                 slot, spare = spare, slot
                 x = self._conv(f"{name}.shortcut", slot, x, relu=False)
             x = self._conv(f"{name}.conv2", slot, inner, x)
-        statistics = self._op(stats_pool, "inner", x.flatten(2), masks)
+        return x
+
+    def _pool(self, features: Tensor, masks: Tensor) -> Tensor:
+        statistics = self._op(stats_pool, "inner", features.flatten(2), masks)
         weight, bias = self._layers["linear"]
-        return self._op(conv2d, spare, statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]
+        return self._op(conv2d, "even", statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]
 
     def _conv(
         self, name: str, slot: str, x: Tensor, residual: Tensor | None = None, relu: bool = True
@@ -147,11 +164,14 @@ class Embedder(Model):
             "linear": self._layer(linear, w["linear.bias"], torch.float32),
         }
 
-    def _prepare_conv(self, name: str) -> PackedConv2d | tuple[Tensor, Tensor]:
+    def _prepare_conv(self, name: str) -> PackedConv2d | WinogradConv2d | tuple[Tensor, Tensor]:
         w, dtype = self._weights.tensors, self._dtype_of(name)
         weight, bias = self._layer(w[f"{name}.weight"].permute(0, 3, 2, 1), w[f"{name}.bias"], dtype)
-        is_packed = self._on_threads and can_pack(dtype)
-        return PackedConv2d(weight, bias, _stride_of(name)) if is_packed else (weight, bias)
+        if not (self._on_threads and can_pack(dtype)):
+            return weight, bias
+        if dtype == torch.float32 and len(weight) == weight.shape[3] >= _WINOGRAD_CHANNELS:
+            return WinogradConv2d(weight, bias)
+        return PackedConv2d(weight, bias, _stride_of(name))
 
     def _probe(self) -> Tensor:
         fbank = torch.randn(1, 100, BINS, generator=torch.Generator().manual_seed(0), device="cpu")

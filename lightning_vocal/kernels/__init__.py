@@ -11,3 +11,4 @@ from lightning_vocal.kernels.ops.instance_norm import EPSILON, instance_norm
 from lightning_vocal.kernels.ops.lstm import lstm
 from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d, can_pack
 from lightning_vocal.kernels.ops.stats_pool import stats_pool
+from lightning_vocal.kernels.ops.winograd import WinogradConv2d

@@ -64,6 +64,16 @@ def test_a_reused_embedder_equals_a_fresh_one(load, fbanks, two_threads):
     assert torch.equal(reused(*reordered), load()(*reordered))
 
 
+@pytest.mark.parametrize("frames", [449, 463, 480])
+def test_a_lone_window_is_cut_in_halves_with_no_seam(seeded_embedder, fbanks, two_threads, frames):
+    model, fbank = Embedder.from_pretrained(seeded_embedder), fbanks[:2, :frames].clone()
+    middle = frames // 16 * 8
+    fbank[:, middle - 112] = fbank[:, middle + 104] = 1e6  # loud, at the edges of the overlap
+    masks = torch.eye(-(-frames // 8))[None, middle // 8 - 1 : middle // 8 + 1].expand(2, -1, -1)
+    alone, whole = model(fbank[:1], masks[:1]), model(fbank, masks)[:1]
+    assert (alone - whole).norm() <= 1e-6 * whole.norm()
+
+
 def test_slide_equals_its_windows(load, voice):
     model, audio, masks = load(), voice[100_000:270_000], torch.rand(2, 2, 589) > 0.5
     windows = F.pad(audio, (0, 6000)).unfold(0, 160_000, 16_000)

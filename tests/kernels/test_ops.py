@@ -17,6 +17,7 @@ from lightning_vocal.kernels.ops.instance_norm import instance_norm
 from lightning_vocal.kernels.ops.lstm import lstm
 from lightning_vocal.kernels.ops.packed_conv2d import PackedConv2d, can_pack
 from lightning_vocal.kernels.ops.stats_pool import stats_pool
+from lightning_vocal.kernels.ops.winograd import WinogradConv2d
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3}  # of the largest error, over the largest value
 GUARD = 256
@@ -141,20 +142,22 @@ def test_lstm(kernel_device, math, batch, steps, scale):
 
 @pytest.mark.parametrize("relu", [True, False])
 @pytest.mark.parametrize(
-    ("shape", "size", "stride", "dtype"),
+    ("layer", "shape", "size", "stride", "dtype"),
     [
-        ((2, 7, 11, 1), 3, 1, torch.float32),
-        ((1, 9, 6, 32), 3, 2, torch.float32),
-        ((1, 1, 6, 5), 1, 2, torch.float32),
-        ((1, 9, 6, 32), 3, 1, torch.bfloat16),
+        (PackedConv2d, (2, 7, 11, 1), 3, 1, torch.float32),
+        (PackedConv2d, (1, 9, 6, 32), 3, 2, torch.float32),
+        (PackedConv2d, (1, 1, 6, 5), 1, 2, torch.float32),
+        (PackedConv2d, (1, 9, 6, 32), 3, 1, torch.bfloat16),
+        (WinogradConv2d, (1, 131, 10, 64), 3, 1, torch.float32),
+        (WinogradConv2d, (1, 1, 5, 3), 3, 1, torch.float32),
     ],
 )
-def test_the_cpus_convolutions(shape, size, stride, dtype, relu):
+def test_the_cpus_convolutions(layer, shape, size, stride, dtype, relu):
     if not can_pack(dtype):
         pytest.skip(f"this processor has no packed convolution in {dtype}")
     x, weight = torch.randn(shape).to(dtype), torch.randn(6, size, size, shape[3]).to(dtype)
     bias = torch.randn(6)
-    convolve = pickle.loads(pickle.dumps(PackedConv2d(weight, bias, stride)))
+    convolve = pickle.loads(pickle.dumps(layer(weight, bias, *[stride] * (stride > 1))))
     linear = conv2d.reference(x.double(), weight.double(), bias, stride=stride, slope=1.0)
     first = linear.relu() if relu else linear
     second = (linear + first).relu() if relu else linear + first

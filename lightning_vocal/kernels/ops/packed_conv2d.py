@@ -1,4 +1,4 @@
-"""`conv2d` for x86 processors, with the weight laid out once as oneDNN wants it and the rest fused in.
+"""`conv2d` for x86 processors, with the weight laid out as oneDNN wants it and the rest fused in.
 
 PyTorch's public convolution lays the weight out again at every call, and leaves the residual and the ReLU to
 passes of their own. The operators here are those that its compiler emits; they have no public name.
@@ -28,18 +28,17 @@ class PackedConv2d:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: int = 1) -> None:
-        _, height, width, channels = weight.shape
-        self._bias, self._stride = bias, stride
+        _, height, width, _ = weight.shape
+        self._weight, self._bias, self._stride = weight.contiguous(), bias, stride
         self._geometry = [width // 2, height // 2], [stride] * 2, [1, 1], 1  # padding to groups
-        self._weight = _ONEDNN._reorder_convolution_weight(  # noqa: SLF001
-            weight.transpose(1, 3), *self._geometry, [1, channels, 64, 64]
-        )
+        self._last: tuple[torch.Size, Tensor] | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = True) -> Tensor:
         if residual is not None and x.dtype != torch.float32:  # the fused sum wants a rounded bias
             residual += self(x, relu=False)
             return residual.relu_() if relu else residual
-        convolution = x.transpose(1, 3), self._weight, self._bias, *self._geometry
+        x = x.transpose(1, 3)
+        convolution = x, self._packed_for(x.shape), self._bias, *self._geometry
         if residual is None:
             y = _ONEDNN._convolution_pointwise(*convolution, "relu" if relu else "none", [], None)  # noqa: SLF001
         else:
@@ -49,6 +48,14 @@ class PackedConv2d:
             )
         return y.transpose(1, 3)
 
+    def _packed_for(self, shape: torch.Size) -> Tensor:
+        """The layout depends on the input's size, and oneDNN is very slow to turn one into another."""
+        last = self._last  # read once, as threads share it
+        if last is None or last[0] != shape:
+            reorder = _ONEDNN._reorder_convolution_weight  # noqa: SLF001
+            self._last = last = shape, reorder(self._weight.transpose(1, 3), *self._geometry, shape)
+        return last[1]
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A packed tensor can be neither copied nor pickled."""
-        return type(self), (self._weight.to_dense().transpose(1, 3), self._bias, self._stride)
+        return type(self), (self._weight, self._bias, self._stride)
