@@ -101,7 +101,7 @@ class Embedder(Model):
     def _run(self, fbank: Tensor, masks: Tensor) -> Tensor:
         if not self._on_threads:
             return self._runner.run(self._forward, fbank, masks)
-        if len(fbank) == 1 < torch.get_num_threads() and fbank.shape[1] > 4 * _REACH:
+        if len(fbank) == 1 and torch.get_num_threads() > 1 and fbank.shape[1] > 4 * _REACH:
             return self._pool(self._features_in_halves(fbank.cpu()), masks)
         # A window at a time stays in the cache, and gives the same bits wherever it is in the batch.
         windows = list(zip(fbank.cpu().split(1), masks.split(1), strict=True))
@@ -130,6 +130,7 @@ class Embedder(Model):
         return x
 
     def _pool(self, features: Tensor, masks: Tensor) -> Tensor:
+        """The features end in the slot "odd", so the other two are free."""
         statistics = self._op(stats_pool, "inner", features.flatten(2), masks)
         weight, bias = self._layers["linear"]
         return self._op(conv2d, "even", statistics[:, None], weight, bias, slope=1.0, exact=True)[:, 0]

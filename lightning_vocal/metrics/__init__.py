@@ -22,6 +22,7 @@ from lightning_vocal.metrics.waveforms import (
     lengths_differ,
     offsets_differ,
     on_host,
+    waveforms_of,
 )
 from lightning_vocal.metrics.whisper import WHISPER_SOURCE
 

@@ -58,7 +58,7 @@ class Float32Metric(ClipMetric):
     @contextmanager
     def _scoring(self, clips: Sequence[Clip]) -> Iterator[list[Clip]]:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            prepared = [*map(_checked, clips, on_host([_waveforms(clip) for clip in clips]))]
+            prepared = [*map(_checked, clips, on_host([waveforms_of(clip) for clip in clips]))]
             if clips:
                 device = clips[0].audio.device
                 self._move(device if has_float64(device) else torch.device("cpu"))
@@ -105,7 +105,8 @@ def on_host(nest: Any) -> Any:
     return apply_to_collection(nest, Tensor, lambda x: copies.get(id(x), x))
 
 
-def _waveforms(clip: Clip) -> dict[str, Tensor]:
+def waveforms_of(clip: Clip) -> dict[str, Tensor]:
+    """Those that the clip has, in float32, by the name of their field."""
     fields = {"audio": clip.audio, "reference": clip.reference, "prompt": clip.prompt}
     return {field: waveform.detach().float() for field, waveform in fields.items() if waveform is not None}
 

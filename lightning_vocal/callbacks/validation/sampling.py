@@ -18,7 +18,7 @@ from lightning_vocal.compat import batch_to_device, forget_forwards
 from lightning_vocal.distributed import reseed
 from lightning_vocal.errors import HookError, UsageError
 from lightning_vocal.means import count_items
-from lightning_vocal.metrics import ClipMetric, Failure, Runner, on_host
+from lightning_vocal.metrics import ClipMetric, Failure, Runner, on_host, waveforms_of
 
 
 @dataclass
@@ -185,8 +185,7 @@ def _describe(value: object) -> str:
 
 
 def _finite_waveforms(clip: Clip) -> dict[str, Tensor]:
-    waveforms = {"audio": clip.audio, "reference": clip.reference, "prompt": clip.prompt}
-    return {role: each.float().isfinite().all() for role, each in waveforms.items() if each is not None}
+    return {role: waveform.isfinite().all() for role, waveform in waveforms_of(clip).items()}
 
 
 def _checked(clip: Clip, name: str, is_finite: dict[str, Tensor]) -> Clip:
